@@ -1,0 +1,32 @@
+"""Rewrite the captions of image and video data sets with a quantized LLM."""
+
+from typing import TYPE_CHECKING
+
+from recaption._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from recaption.engine import EngineArgs, LLMEngine, ProfilingConfig, SamplingParams, max_seq_len
+    from recaption.errors import RecaptionError
+    from recaption.rewrite import Rewriter
+
+__version__ = "0.1.0"
+__all__ = [
+    "EngineArgs",
+    "LLMEngine",
+    "ProfilingConfig",
+    "RecaptionError",
+    "Rewriter",
+    "SamplingParams",
+    "max_seq_len",
+]
+
+__getattr__ = lazy_exports(
+    __name__,
+    EngineArgs="engine",
+    LLMEngine="engine",
+    ProfilingConfig="engine",
+    RecaptionError="errors",
+    Rewriter="rewrite",
+    SamplingParams="engine",
+    max_seq_len="engine",
+)

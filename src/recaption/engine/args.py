@@ -1,0 +1,123 @@
+"""The engine's settings, and their command-line flags."""
+
+import argparse
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from recaption.errors import InputError
+from recaption.quant.precision import DEFAULT_PRECISION, Precision
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+KERNEL_CHOICES = ("auto", "avx512_vnni", "avx2", "portable", "reference")
+_DTYPES = {"half": "float16", "float": "float32"} | {n: n for n in ("auto", "float16", "bfloat16", "float32")}
+
+
+def _option(default: Any, help: str, *short: str, **argparse_options: Any) -> Any:
+    return field(default=default, metadata={"short": short, "argparse": {"help": help, **argparse_options}})
+
+
+def _ignored(default: Any, *short: str, **argparse_options: Any) -> Any:
+    """A QServe setting that is accepted so that old command lines run, and has no effect."""
+    return _option(default, argparse.SUPPRESS, *short, **argparse_options)
+
+
+@dataclass
+class EngineArgs:
+    """Everything that `LLMEngine` is built from. See docs/engine.md for each field."""
+
+    model: str = field(
+        metadata={"short": (), "argparse": {"help": f"hub name or folder (default: {DEFAULT_MODEL})"}}
+    )
+    tokenizer: str | None = _option(None, "hub name or folder of the tokenizer (default: the model's)")
+    quant_path: str | None = _option(None, "hub name or folder of the weights (default: the model's)")
+    revision: str | None = _option(None, "branch, tag or commit of a hub model")
+    tokenizer_revision: str | None = _option(None, "branch, tag or commit of a hub tokenizer")
+    tokenizer_mode: str = _option("auto", "kind of tokenizer", choices=("auto", "slow"))
+    trust_remote_code: bool = _option(False, "let transformers run the model folder's own tokenizer code")
+    download_dir: str | None = _option(None, "where hub files are cached")
+    precision: str | None = _option(None, "w8a8kv8 (default), w16a16kv8 or w16a16")
+    group_size: int = _option(-1, "-1: one weight scale an output channel", type=int)
+    dtype: str = _option("auto", "float type of w16a16 (default: the model's)", choices=tuple(_DTYPES))
+    device: str = _option("auto", "auto, cpu or a torch device")
+    kernels: str = _option("auto", "force a kernel set", choices=KERNEL_CHOICES)
+    threads: int | None = _option(None, "CPU threads (default: the cores this process may use)", type=int)
+    max_model_len: int | None = _option(None, "most tokens of prompt plus output", type=int)
+    max_num_seqs: int = _option(256, "most requests running at once", type=int)
+    max_num_batched_tokens: int | None = _option(None, "most tokens in one forward pass", type=int)
+    block_size: int = _option(16, "tokens in a KV block, a multiple of 16", type=int)
+    num_kv_blocks: int | None = _option(None, "blocks in the KV pool (default: from free memory)", type=int)
+    gpu_memory_utilization: float = _option(0.9, "share of the device's memory to use", type=float)
+    disable_prefix_cache: bool = _option(False, "compute every prompt from its start")
+    ifb_mode: bool = _option(False, "batch in flight (commands always do)")
+    omit_prompt: bool = _option(False, "leave the prompt out of the text (commands always do)")
+    benchmarking: bool = _option(False, argparse.SUPPRESS)
+    tensor_parallel_size: int = _option(1, "only 1 is supported", "-tp", type=int)
+    pipeline_parallel_size: int = _option(1, argparse.SUPPRESS, "-pp", type=int)
+    kv_cache_dtype: str = _option("int8", argparse.SUPPRESS, choices=("auto", "int8"))
+    run_vlm: bool = _option(False, argparse.SUPPRESS)
+
+    seed: int = _ignored(0, type=int)
+    load_format: str = _ignored("auto", choices=("auto", "pt", "safetensors", "npcache", "dummy"))
+    code_revision: str | None = _ignored(None)
+    max_parallel_loading_workers: int | None = _ignored(None, type=int)
+    quantization: str | None = _ignored(None, "-q", choices=("awq", "gptq", "squeezellm"))
+    swap_space: int = _ignored(4, type=int)
+    max_paddings: int = _ignored(256, type=int)
+    max_context_len_to_capture: int = _ignored(8192, type=int)
+    enforce_eager: bool = _ignored(False)
+    disable_log_stats: bool = _ignored(False)
+    disable_custom_all_reduce: bool = _ignored(False)
+    img_per_seq: int = _ignored(0, type=int)
+    img_files: str | None = _ignored(None)
+    img_rotation: bool = _ignored(False)
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Add one flag a field, spelled with dashes and with underscores."""
+        group = parser.add_argument_group("engine")
+        for option in fields(EngineArgs):
+            spellings = dict.fromkeys((f"--{option.name.replace('_', '-')}", f"--{option.name}"))
+            default = DEFAULT_MODEL if option.name == "model" else option.default
+            switch = {"action": "store_true"} if isinstance(default, bool) else {}
+            group.add_argument(
+                *spellings,
+                *option.metadata["short"],
+                dest=option.name,
+                default=default,
+                **switch,
+                **option.metadata["argparse"],
+            )
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> "EngineArgs":
+        return cls(**{f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)})
+
+    def resolved_precision(self) -> Precision:
+        return Precision.parse(self.precision or DEFAULT_PRECISION)
+
+    def resolved_dtype(self) -> str:
+        """`dtype` by torch's name, or `auto`."""
+        if self.dtype not in _DTYPES:
+            raise InputError(f"unknown dtype {self.dtype!r}; choose from {', '.join(_DTYPES)}")
+        return _DTYPES[self.dtype]
+
+    def check(self) -> None:
+        """Raise InputError for whatever is wrong whichever model is loaded."""
+        self.resolved_precision()
+        self.resolved_dtype()
+        for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_kv_blocks"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise InputError(f"{name} must be at least 1, not {value}")
+        if self.block_size < 1 or self.block_size % 16:
+            raise InputError(f"block_size must be a multiple of 16, not {self.block_size}")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise InputError(f"gpu_memory_utilization must be in (0, 1], not {self.gpu_memory_utilization}")
+        if self.kernels not in KERNEL_CHOICES:
+            raise InputError(f"unknown kernels {self.kernels!r}; choose from {', '.join(KERNEL_CHOICES)}")
+        if self.group_size not in (-1, 128):
+            raise InputError(f"group_size must be -1 or 128, not {self.group_size}")
+        if self.tensor_parallel_size != 1 or self.pipeline_parallel_size != 1:
+            raise InputError("tensor_parallel_size and pipeline_parallel_size above 1 are not supported")
+        if self.run_vlm:
+            raise InputError("run_vlm is not supported: the engine runs text models")

@@ -1,0 +1,83 @@
+"""What a caller may ask of one request."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from recaption.errors import InputError
+
+GREEDY_BELOW = 1e-5
+
+LogitsProcessor = Callable[[list[int], Any], Any]
+"""Takes the generated token ids and a torch tensor of logits, and returns the logits to sample from."""
+
+
+@dataclass(frozen=True)
+class ProfilingConfig:
+    """A request for speed tests: `prompt_len` random tokens in, exactly `generation_len` out."""
+
+    prompt_len: int
+    generation_len: int
+
+
+@dataclass
+class SamplingParams:
+    """How one request is sampled and when it stops. See docs/engine.md for each field."""
+
+    n: int = 1
+    best_of: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    max_tokens: int | None = 512
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    logits_processors: list[LogitsProcessor] | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.best_of is None:
+            self.best_of = self.n
+        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+        self.stop_token_ids = list(self.stop_token_ids or ())
+        self._check()
+        if self.temperature < GREEDY_BELOW:
+            self.top_p, self.top_k, self.min_p = 1.0, -1, 0.0
+            if self.best_of > 1:
+                raise InputError(f"best_of and n must be 1 at temperature 0, not {self.best_of}")
+
+    def _check(self) -> None:
+        def require(name: str, kind: type, wanted: str, holds: Callable[[Any], bool]) -> None:
+            value = getattr(self, name)
+            if not (isinstance(value, kind) and holds(value)):
+                raise InputError(f"{name} must be {wanted}, not {value!r}")
+
+        require("n", Integral, "a whole number from 1", lambda n: n >= 1)
+        require("best_of", Integral, f"a whole number from n ({self.n})", lambda best: best >= self.n)
+        require("presence_penalty", Real, "in [-2, 2]", lambda x: -2 <= x <= 2)
+        require("frequency_penalty", Real, "in [-2, 2]", lambda x: -2 <= x <= 2)
+        require("repetition_penalty", Real, "in (0, 2]", lambda x: 0 < x <= 2)
+        require("temperature", Real, "finite and at least 0", lambda x: 0 <= x < float("inf"))
+        require("top_p", Real, "in (0, 1]", lambda x: 0 < x <= 1)
+        require("top_k", Integral, "-1 (off) or at least 1", lambda k: k == -1 or k >= 1)
+        require("min_p", Real, "in [0, 1]", lambda x: 0 <= x <= 1)
+        require("stop", list, "text, and not empty", lambda xs: all(isinstance(x, str) and x for x in xs))
+        require("stop_token_ids", list, "token ids", lambda xs: all(isinstance(x, Integral) for x in xs))
+        if self.max_tokens is not None:
+            require("max_tokens", Integral, "a whole number from 1", lambda n: n >= 1)
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                require(name, Integral, "a whole number from 0", lambda n: n >= 0)
+        if self.seed is not None:
+            require("seed", Integral, "a whole number", lambda _: True)

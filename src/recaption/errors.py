@@ -1,0 +1,11 @@
+"""Errors whose message is written for the user: one line that names the cause."""
+
+__all__ = ["InputError", "RecaptionError"]
+
+
+class RecaptionError(Exception):
+    """The base of our errors. Commands print the message, without a traceback."""
+
+
+class InputError(RecaptionError, ValueError):
+    """A bad argument, model or input. Commands exit with 2."""

@@ -1,0 +1,3 @@
+"""Precisions and weight quantizers."""
+
+__all__: list[str] = []

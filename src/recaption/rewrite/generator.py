@@ -1,0 +1,58 @@
+"""The one narrow way in which `Rewriter` reaches a model."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True)
+class Message:
+    """One chat turn. Its content is plain text, whatever control tokens it spells."""
+
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: tuple[Message, ...]
+    max_new_tokens: int
+    temperature: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    """How a request ended.
+
+    `stop`: the model ended its answer. `length`: it was cut off. `too_long`: the prompt does not fit the
+    context, and nothing ran. `error`: this request alone failed. `detail` explains the last two.
+    """
+
+    key: Hashable
+    text: str
+    finish_reason: Literal["stop", "length", "too_long", "error"]
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    detail: str = ""
+
+
+class Generator(Protocol):
+    @property
+    def capacity(self) -> int:
+        """How many requests should be in flight to keep it busy."""
+
+    def describe(self) -> str:
+        """One line naming the model, precision and kernels."""
+
+    def render(self, messages: tuple[Message, ...]) -> str:
+        """The prompt as the model reads it."""
+
+    def submit(self, key: Hashable, request: ChatRequest) -> None:
+        """Queue a request, under a key that no other request in flight has. `poll` reports it once."""
+
+    def poll(self) -> list[Completion]:
+        """Do one step of work and return the requests that it ended, often none."""
+
+    def abort(self, keys: Iterable[Hashable]) -> None:
+        """Forget these requests, reporting nothing."""
