@@ -41,12 +41,6 @@ def identify_model(args: EngineArgs) -> ModelIdentity:
     config = files.read_json(folders.config / "config.json")
     precision, dtype = args.resolved_precision(), args.resolved_dtype()
     if dtype == "auto":
-        dtype = stored_dtype(config)
+        dtype = files.stored_dtype(config)
     name = f"{precision.name}/{dtype}" if precision.weight_bits == 16 else precision.name
     return ModelIdentity(files.fingerprint(folders.config, folders.tokenizer, folders.weights), name)
-
-
-def stored_dtype(config: dict[str, object]) -> str:
-    """The float type that `dtype="auto"` means for a model with this config.json."""
-    stored = config.get("dtype") or config.get("torch_dtype")
-    return "float16" if stored == "float16" else "bfloat16"

@@ -94,6 +94,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def stored_dtype(config: dict[str, object]) -> str:
+    """The float type that `dtype="auto"` means for a model with this config.json."""
+    stored = config.get("dtype") or config.get("torch_dtype")
+    return "float16" if stored == "float16" else "bfloat16"
+
+
 def _listed_weights(folder: Path) -> list[Path]:
     if not (folder / _WEIGHT_INDEX).exists() or (folder / "model.safetensors").exists():
         return []

@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.18)
+project(recaption LANGUAGES CXX)
+
+option(RECAPTION_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, to test them on any x86 CPU" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(CSRC src/recaption/kernels/csrc)
+nanobind_add_module(_native NOMINSIZE
+  ${CSRC}/module.cpp ${CSRC}/dispatch.cpp ${CSRC}/thread_pool.cpp ${CSRC}/isa_portable.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+# A compiler left to fuse multiplies and adds may round one tile shape differently from another,
+# and a row's result would then depend on its batch.
+target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  target_sources(_native PRIVATE ${CSRC}/isa_avx2.cpp ${CSRC}/isa_avx512_vnni.cpp)
+  target_compile_definitions(_native PRIVATE RECAPTION_X86)
+  set_source_files_properties(${CSRC}/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  if(RECAPTION_EMULATE_AVX512)
+    target_compile_definitions(_native PRIVATE RECAPTION_EMULATE_AVX512)
+    set(AVX512_FLAGS "-O1;-Wno-psabi")
+  else()
+    set(AVX512_FLAGS "-mavx512f;-mavx512bw;-mavx512vl;-mavx512vnni;-mfma")
+  endif()
+  set_source_files_properties(${CSRC}/isa_avx512_vnni.cpp PROPERTIES COMPILE_OPTIONS "${AVX512_FLAGS}")
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION recaption/kernels)

@@ -1,0 +1,62 @@
+"""How large the KV pool is."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from recaption.engine.args import EngineArgs
+from recaption.errors import InputError
+from recaption.kernels.host import free_memory
+
+_GIB = 1 << 30
+_CACHED_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    block_size: int
+    num_blocks: int
+    block_bytes: int
+    idle_blocks: int
+    """How many finished blocks stay cached before their memory is used again."""
+
+    def describe(self) -> str:
+        return (
+            f"KV cache: {self.num_blocks:,} blocks of {self.block_size} tokens "
+            f"({self.num_blocks * self.block_size:,} tokens, {self.num_blocks * self.block_bytes / _GIB:.2f} GiB), "
+            "taken as they are used"
+        )
+
+
+def spare_memory(device: torch.device, utilization: float) -> int:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return int(free - (1 - utilization) * total)
+    return int(free_memory() * utilization)
+
+
+def plan_cache(args: EngineArgs, max_model_len: int, block_bytes: int, spare_bytes: int) -> CacheConfig:
+    """Fit the pool into `spare_bytes`, or raise InputError if one request of full length would not fit."""
+    size = args.block_size
+    per_request, idle = -(-max_model_len // size), _CACHED_TOKENS // size
+    affordable = max(0, spare_bytes) // block_bytes
+    asked = args.num_kv_blocks or _blocks_from_environment()
+    blocks = min(asked or args.max_num_seqs * per_request + idle, affordable)
+    if blocks < per_request:
+        cause = (
+            f"the KV pool was set to {asked} blocks"
+            if blocks == asked
+            else f"it takes {per_request * block_bytes / _GIB:.2f} GiB of KV cache, "
+            f"and {max(0, spare_bytes) / _GIB:.2f} GiB is free for that"
+        )
+        remedy = f"--max-model-len {blocks * size} would fit" if blocks else "no length would fit"
+        raise InputError(f"a request of {max_model_len} tokens does not fit: {cause}; {remedy}")
+    return CacheConfig(size, blocks, block_bytes, idle)
+
+
+def _blocks_from_environment() -> int | None:
+    text = os.environ.get("NUM_GPU_PAGE_BLOCKS", "").strip()
+    if text and not (text.isdecimal() and int(text) > 0):
+        raise InputError(f"NUM_GPU_PAGE_BLOCKS must be a whole number from 1, not {text!r}")
+    return int(text) if text else None

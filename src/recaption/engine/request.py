@@ -1,0 +1,143 @@
+"""A request's life outside the scheduler: its samples, when they stop, and what is reported."""
+
+import secrets
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from recaption.engine.params import SamplingParams
+from recaption.engine.sampler import Logits, SamplingError, choose_token, log_probabilities, uniform
+from recaption.engine.sequence import Sequence
+from recaption.models.tokenizer import TextCodec
+
+Output = dict[str, Any]
+
+
+@dataclass(eq=False)
+class Sample:
+    """One of a request's `best_of` continuations."""
+
+    request: "Request"
+    index: int
+    sequence: Sequence
+    logprobs: list[dict[int, float]] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, float] | None] = field(default_factory=lambda: [None])
+    finish_reason: str | None = None
+    error: str | None = None
+    surplus_text: int = 0
+    """How many characters at the end of the text a stop string cuts off."""
+
+    @property
+    def generated(self) -> list[int]:
+        return self.sequence.tokens[self.request.prompt_length :]
+
+    def score(self) -> tuple[bool, float]:
+        pairs = zip(self.generated, self.logprobs, strict=True)
+        return self.error is None, sum(logprobs[token] for token, logprobs in pairs)
+
+
+@dataclass(frozen=True)
+class OutputRules:
+    """What the engine, rather than a request, says about stopping and text."""
+
+    codec: TextCodec
+    eos_ids: frozenset[int]
+    max_model_len: int
+    omit_prompt: bool
+
+
+class Request:
+    def __init__(
+        self, number: int, key: Hashable, prompt: list[int], params: SamplingParams, rules: OutputRules
+    ):
+        self.number, self.key, self.prompt_length = number, key, len(prompt)
+        self._params, self._rules = params, rules
+        self._seed = secrets.randbits(64) if params.seed is None else params.seed
+        self._stop_strings = list(params.stop or ())
+        # Text that skips special tokens could never show a stop string that is one.
+        self._stop_ids = {
+            *(params.stop_token_ids or ()),
+            *map(rules.codec.control_ids.get, self._stop_strings),
+        }
+        self._end = min(len(prompt) + (params.max_tokens or rules.max_model_len), rules.max_model_len)
+        first_wanted = len(prompt) - 1 if params.prompt_logprobs is None else 0
+        count = params.best_of or params.n
+        self.samples = [Sample(self, i, Sequence(list(prompt), first_wanted)) for i in range(count)]
+        self._ranks_samples = count > params.n
+
+    def score_prompt(self, sample: Sample, position: int, logits: Logits) -> None:
+        token, top = sample.sequence.tokens[position + 1], self._params.prompt_logprobs or 0
+        sample.prompt_logprobs[position + 1 :] = [log_probabilities(logits, token, top)]
+
+    def extend(self, sample: Sample, logits: Logits, profiling: bool) -> None:
+        """Add one token to the sample, and see whether that ends it."""
+        params, tokens = self._params, sample.sequence.tokens
+        draw = uniform(self._seed, sample.index, len(tokens))
+        try:
+            token = choose_token(logits, params, tokens, self.prompt_length, draw)
+        except SamplingError as error:
+            sample.finish_reason, sample.error = "error", str(error)
+            return
+        tokens.append(token)
+        if params.logprobs is not None or self._ranks_samples:
+            sample.logprobs.append(log_probabilities(logits, token, params.logprobs or 0))
+        is_eos = token in self._rules.eos_ids and not params.ignore_eos
+        if not profiling and (self._meets_stop_string(sample) or is_eos or token in self._stop_ids):
+            sample.finish_reason = "stop"
+        elif len(tokens) >= self._end:
+            sample.finish_reason = "length"
+
+    def report(self, sample: Sample, profiling: bool) -> Iterator[Output]:
+        """What `step` says of a sample that has just been extended."""
+        if self._ranks_samples and all(other.finish_reason for other in self.samples):
+            best = sorted(self.samples, key=Sample.score, reverse=True)[: self._params.n]
+            yield from (self._finished(chosen, rank, profiling) for rank, chosen in enumerate(best))
+        elif sample.finish_reason and not self._ranks_samples:
+            yield self._finished(sample, sample.index, profiling)
+        else:
+            yield self._output(sample.index, tokens=list(sample.sequence.tokens), finished=False)
+
+    def _output(self, index: int, **fields: Any) -> Output:
+        several = {"index": index} if len(self.samples) > 1 else {}
+        return {"id": self.number, "key": self.key, **several, **fields}
+
+    def _finished(self, sample: Sample, index: int, profiling: bool) -> Output:
+        text = "" if profiling else self._text(sample)
+        output = self._output(
+            index, text=text, finished=True, token_ids=sample.generated, finish_reason=sample.finish_reason
+        )
+        if self._params.logprobs is not None:
+            output["logprobs"] = sample.logprobs
+        if self._params.prompt_logprobs is not None:
+            output["prompt_logprobs"] = sample.prompt_logprobs
+        if sample.error:
+            output["error"] = sample.error
+        return output
+
+    def _text(self, sample: Sample) -> str:
+        text = self._decode(sample.generated if self._rules.omit_prompt else sample.sequence.tokens)
+        return text[: len(text) - sample.surplus_text]
+
+    def _decode(self, tokens: list[int]) -> str:
+        params = self._params
+        if params.skip_special_tokens:  # A config may name an EOS that its tokenizer does not call special.
+            tokens = [token for token in tokens if token not in self._rules.eos_ids]
+        return self._rules.codec.decode(
+            tokens, params.skip_special_tokens, params.spaces_between_special_tokens
+        )
+
+    def _meets_stop_string(self, sample: Sample) -> bool:
+        if not self._stop_strings:
+            return False
+        # A token holds at least a byte, so a short tail shows whether the whole text is worth decoding.
+        reach = max(len(stop.encode()) for stop in self._stop_strings) + 4
+        generated = sample.generated
+        tail = self._decode(generated[-reach:])
+        if not any(stop in tail for stop in self._stop_strings):
+            return False
+        text = self._decode(generated)
+        found = [(at, at + len(stop)) for stop in self._stop_strings if (at := text.find(stop)) >= 0]
+        if found:
+            start, end = min(found)
+            sample.surplus_text = len(text) - (end if self._params.include_stop_str_in_output else start)
+        return bool(found)

@@ -1,0 +1,38 @@
+"""What the scheduler knows of a request: integers only."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    """The prompt, then what has been generated."""
+    first_wanted: int
+    """The first position whose logits are still needed; no cache hit may pass it."""
+    computed: int = 0
+    """How many positions have their keys and values in `blocks`."""
+    blocks: list[int] = field(default_factory=list)
+    block_keys: list[bytes] = field(default_factory=list)
+    """The cache keys of the leading full blocks, worked out once."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Positions of one sequence to compute: a prompt chunk is a long span, a decode has length 1."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def wanted(self) -> range:
+        """The positions that yield logits."""
+        return range(max(self.start, self.sequence.first_wanted), self.end)
+
+
+@dataclass
+class Plan:
+    """One forward pass. The (source, target) block copies come first, in order."""
+
+    spans: list[Span] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)

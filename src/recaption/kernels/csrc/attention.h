@@ -1,0 +1,211 @@
+// Causal attention straight from the int8 pages. Queries and attention weights are rounded to 16 bits, so
+// both products are exact integer sums. Float sums run over windows fixed by position, in order. A query's
+// result therefore depends neither on the queries that share its tile, nor on prefill against decode.
+#pragma once
+
+#include "kv_page.h"
+
+namespace recaption {
+namespace {
+
+constexpr int kWindow = 256;  // Positions whose weighted values are summed in int32, which cannot overflow.
+constexpr int kScoreStep = kTileVectors * kLanes;
+constexpr float kShortLimit = 32767.0f;
+
+struct Query {
+  alignas(64) int16_t codes[kMaxHeadSize];
+  alignas(64) int16_t weights[kWindow];
+  Floats total_weight, centres;
+  float scale, code_sum, top_score, weight_scale;
+  int length;
+  float *scores, *output;
+};
+
+// The queries that share each load of one sequence's KV head.
+struct QueryTile {
+  Query queries[kTileRows];
+  HeadPage** pages;
+  int head_size, length;
+};
+
+void prepare_query(const Attention& job, int64_t row, int head, Query& query) {
+  const int size = job.head_size;
+  float rotated[kMaxHeadSize];
+  apply_rotary(job, row, head, rotated);
+  Peak peak;
+  for (int at = 0; at < size; at += kLanes) peak.see(load<Floats>(rotated + at));
+  const float largest = peak.value(), factor = stretch(largest, kShortLimit);
+  Floats sum{};
+  query.output = job.output + (row * job.query_heads + head) * size;
+  for (int at = 0; at < size; at += kLanes) {
+    const Ints codes = round_to_ints(load<Floats>(rotated + at) * factor);
+    sum += to_floats(codes);
+    store_narrow(query.codes + at, codes);
+    store(query.output + at, Floats{});
+  }
+  query.scale = largest * (kLog2E / kShortLimit / __builtin_sqrtf(size));
+  query.code_sum = sum_of(sum);
+  query.length = job.positions[row] + 1;
+  query.total_weight = query.centres = Floats{};
+}
+
+// Scores, in base 2, of kScoreStep positions from `start`. Those past a query's length are garbage.
+template <int Rows>
+INLINE void score_keys(QueryTile& tile, int start) {
+  HeadPage* pages[kTileVectors];
+  int tokens[kTileVectors];
+  UNROLL for (int v = 0; v < kTileVectors; v++) {
+    const unsigned position = start + v * kLanes;
+    pages[v] = tile.pages[position / kPageTokens];
+    tokens[v] = position % kPageTokens;
+  }
+  Ints sums[Rows][kTileVectors] = {};
+  for (int at = 0, size = tile.head_size; at < size; at += 2) {
+    Ints keys[kTileVectors];
+    UNROLL for (int v = 0; v < kTileVectors; v++) {
+      keys[v] = load_pairs(key_codes(pages[v]) + at * kPageTokens + 2 * tokens[v]);
+    }
+    UNROLL for (int r = 0; r < Rows; r++) {
+      const Ints query = splat(load<int32_t>(tile.queries[r].codes + at));
+      UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = dot_pairs(sums[r][v], keys[v], query);
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; r++) {
+    const Query& query = tile.queries[r];
+    UNROLL for (int v = 0; v < kTileVectors; v++) {
+      const Floats centred = load<Floats>(pages[v]->key_centre + tokens[v]) * query.code_sum;
+      const Floats dot = multiply_add(to_floats(sums[r][v]), load<Floats>(pages[v]->key_scale + tokens[v]), centred);
+      store(query.scores + start + v * kLanes, dot * query.scale);
+    }
+  }
+}
+
+INLINE Ints is_visible(const Query& query, int position) {
+  return lane_numbers(LaneSequence{}) < query.length - position;
+}
+
+void find_top_score(Query& query) {
+  Floats top = splat(query.scores[0]);
+  for (int at = 0; at < query.length; at += kLanes) {
+    top = larger(top, is_visible(query, at) ? load<Floats>(query.scores + at) : top);
+  }
+  query.top_score = largest_of(top);
+}
+
+// Softmax numerators times value scales, as 16-bit weights, for the positions from `start` to `end`.
+// Unwritten slots may hold anything, so they are masked off rather than multiplied by zero.
+void weigh_window(const QueryTile& tile, Query& query, unsigned start, unsigned end) {
+  Peak peak;
+  float* scores = query.scores;
+  Floats total_weight = query.total_weight, centres = query.centres;
+  for (unsigned at = start; at < end; at += kLanes) {
+    const HeadPage* page = tile.pages[at / kPageTokens];
+    const Ints visible = is_visible(query, at);
+    const auto masked = [&](Floats v) { return (Floats)((Ints)v & visible); };
+    const Floats weight = masked(power_of_two(load<Floats>(scores + at) - query.top_score));
+    total_weight += weight;
+    centres = multiply_add(weight, masked(load<Floats>(page->value_centre + at % kPageTokens)), centres);
+    const Floats scaled = weight * masked(load<Floats>(page->value_scale + at % kPageTokens));
+    peak.see(scaled);
+    store(scores + at, scaled);
+  }
+  const float largest = peak.value(), factor = stretch(largest, kShortLimit);
+  for (unsigned at = start; at < end; at += kLanes) {
+    store_narrow(query.weights + (at - start), round_to_ints(load<Floats>(scores + at) * factor));
+  }
+  query.total_weight = total_weight;
+  query.centres = centres;
+  query.weight_scale = largest / kShortLimit;
+}
+
+// Adds one window's weighted values to `Vectors` vectors of each output, from `channel` on.
+template <int Rows, int Vectors>
+INLINE void add_values(QueryTile& tile, int start, int end, int channel) {
+  const int size = tile.head_size;
+  Ints sums[Rows][Vectors] = {};
+  for (int first = start; first < end; first += kPageTokens) {
+    const int8_t* codes = value_codes(tile.pages[first / kPageTokens], size) + 2 * channel;
+    const int stop = smaller(first + kPageTokens, end) - start;
+    for (int at = first - start; at < stop; at += 2, codes += 2 * size) {
+      Ints values[Vectors];
+      UNROLL for (int v = 0; v < Vectors; v++) values[v] = load_pairs(codes + 2 * v * kLanes);
+      UNROLL for (int r = 0; r < Rows; r++) {
+        const Ints weights = splat(load<int32_t>(tile.queries[r].weights + at));
+        UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = dot_pairs(sums[r][v], values[v], weights);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; r++) {
+    const Floats scale = splat(tile.queries[r].weight_scale);
+    float* output = tile.queries[r].output + channel;
+    UNROLL for (int v = 0; v < Vectors; v++, output += kLanes) {
+      store(output, multiply_add(to_floats(sums[r][v]), scale, load<Floats>(output)));
+    }
+  }
+}
+
+INLINE void prefetch_pages(const QueryTile& tile, int start, int end, int64_t page_bytes) {
+  for (int page = divide_up(start, kPageTokens); page * kPageTokens < smaller(end, tile.length); page++) {
+    for (int at = 0; at < page_bytes; at += 64) __builtin_prefetch((char*)tile.pages[page] + at, 0, 2);
+  }
+}
+
+template <int Rows>
+void attend_tile(QueryTile& tile, int64_t bytes_to_prefetch) {
+  const int size = tile.head_size;
+  for (int start = 0; start < tile.length; start += kScoreStep) {
+    prefetch_pages(tile, start + kScoreStep, start + 2 * kScoreStep, bytes_to_prefetch);
+    score_keys<Rows>(tile, start);
+  }
+  for (int r = 0; r < Rows; r++) find_top_score(tile.queries[r]);
+  for (int start = 0; start < tile.length; start += kWindow) {
+    const int end = smaller(start + kWindow, tile.length);
+    for (int r = 0; r < Rows; r++) weigh_window(tile, tile.queries[r], start, end);
+    int channel = 0;
+    for (; channel + kScoreStep <= size; channel += kScoreStep) add_values<Rows, kTileVectors>(tile, start, end, channel);
+    for (; channel < size; channel += kLanes) add_values<Rows, 1>(tile, start, end, channel);
+  }
+  for (int r = 0; r < Rows; r++) {
+    const Query& query = tile.queries[r];
+    const float centre = sum_of(query.centres), share = 1.0f / sum_of(query.total_weight);
+    for (int at = 0; at < size; at += kLanes) {
+      store(query.output + at, (load<Floats>(query.output + at) + centre) * share);
+    }
+  }
+}
+
+// All the queries that one run of rows puts to one KV head.
+void attend_run(const Attention& job, RowRun run, int kv_head, int64_t padded_length, uint8_t* scratch) {
+  QueryTile tile;
+  tile.head_size = job.head_size;
+  float* scores = reinterpret_cast<float*>(scratch);
+  tile.pages = reinterpret_cast<HeadPage**>(scores + kTileRows * padded_length);
+  const int64_t last_position = job.positions[run.first + run.count - 1];
+  // A step of scores may reach past the last page, which is then read again.
+  for (int64_t page = 0; page * kPageTokens < last_position + kScoreStep; page++) {
+    tile.pages[page] = head_page(job, run.first, smaller(page, last_position / kPageTokens), kv_head);
+  }
+  const int group = job.query_heads / job.kv_heads, queries = run.count * group;
+  for (int first = 0; first < queries; first += kTileRows) {
+    const int rows = smaller(kTileRows, queries - first);
+    for (int r = 0; r < rows; r++) {
+      prepare_query(job, run.first + (first + r) / group, kv_head * group + (first + r) % group, tile.queries[r]);
+      tile.queries[r].scores = scores + r * padded_length;
+    }
+    tile.length = tile.queries[rows - 1].length;
+    const int64_t cold_bytes = first == 0 ? job.head_stride : 0;
+    with_tile_rows(rows, [&](auto count) { attend_tile<decltype(count)::value>(tile, cold_bytes); });
+  }
+}
+
+// A thread's tasks share a KV head, so a prefix common to the batch is read from memory once.
+void attend(ThreadPool& pool, const Attention& job) {
+  const int64_t padded_length = divide_up(job.longest + kScoreStep, kPageTokens) * kPageTokens;
+  const int64_t scratch_bytes = padded_length * kTileRows * sizeof(float) + padded_length / kPageTokens * sizeof(HeadPage*);
+  parallel_for(pool, job.run_count * job.kv_heads, scratch_bytes, [&](int64_t task, uint8_t* scratch) {
+    attend_run(job, job.runs[task % job.run_count], task / job.run_count, padded_length, scratch);
+  });
+}
+
+}  // namespace
+}  // namespace recaption

@@ -1,0 +1,42 @@
+// AVX2 with FMA. Bytes are widened to 16 bits, since AVX2's byte multiply-add saturates.
+#include <immintrin.h>
+
+#include "kernels.h"
+
+#define RECAPTION_LANES 8
+#include "vectors.h"
+
+namespace recaption {
+namespace {
+
+constexpr int kTileRows = 6, kTileVectors = 2;  // 12 sums, 2 weights, 1 activation and 1 product.
+using Activation = int16_t;
+constexpr int kWeightOffset = 0;
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+INLINE Ints load_pairs(const int8_t* bytes) { return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(bytes)); }
+
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(sum));  // Stops the compiler from regrouping the sums, which spills them.
+  return sum;
+}
+
+INLINE Ints load_weights(const int8_t* bytes) { return load_pairs(bytes); }
+INLINE Ints dot_weights(Ints sum, Ints weights, Ints row) { return dot_pairs(sum, weights, row); }
+
+INLINE __m128i narrow(Ints v) {
+  return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+}
+INLINE void store_narrow(int16_t* to, Ints v) { store(to, narrow(v)); }
+INLINE void store_narrow(int8_t* to, Ints v) {
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(narrow(v), narrow(v))));
+}
+
+}  // namespace
+}  // namespace recaption
+
+#include "kernel_set.h"
+
+const recaption::KernelSet recaption::kAvx2 = kernel_set("avx2");

@@ -1,0 +1,25 @@
+// The kernels, written once. An isa_*.cpp file includes this after defining its tile shape and:
+//   multiply_add   a * b + c
+//   load_pairs     two bytes a lane, widened to 16 bits each
+//   dot_pairs      sum + the dot product of each lane's two 16-bit values
+//   load_weights   one lane's worth of packed weights a lane
+//   dot_weights    sum + the dot product of each lane's weights and Activations
+//   store_narrow   one 8- or 16-bit integer a lane
+#pragma once
+
+#include "vector_math.h"
+// The kernels build on the helpers above.
+#include "attention.h"
+#include "kv_write.h"
+#include "matmul.h"
+#include "quantize.h"
+
+namespace recaption {
+namespace {
+
+constexpr KernelSet kernel_set(const char* name) {
+  return {name, kPanelWidth, kDotDepth, kWeightOffset, quantize, matmul, write_kv, attend};
+}
+
+}  // namespace
+}  // namespace recaption

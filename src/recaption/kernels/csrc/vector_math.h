@@ -1,0 +1,79 @@
+// Arithmetic and loop helpers that the kernels share.
+#pragma once
+
+namespace recaption {
+namespace {
+
+constexpr float kLog2E = 1.44269504f;
+// Adding it leaves a float's nearest integer (ties to even) in the low bits.
+constexpr float kRounder = 12582912.0f;
+
+INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
+INLINE Ints round_to_ints(Floats v) { return (Ints)((Unsigned)(v + kRounder) - (Unsigned)splat(kRounder)); }
+
+// Tracks the largest magnitude by its bits, an order in which NaN wins and so is never hidden.
+struct Peak {
+  Ints bits{};
+  INLINE void see(Floats v) { bits = larger(bits, (Ints)v & 0x7fffffff); }
+  INLINE float value() const {
+    const int32_t largest = largest_of(bits);
+    return load<float>(&largest);
+  }
+};
+
+// What to multiply by so that `peak` becomes `limit`. Values too small to invert become zeros.
+INLINE float stretch(float peak, float limit) { return peak > 1e-30f ? limit / peak : 0.0f; }
+
+// 2^x, to a relative error of 3e-7. x is clamped to +-64, which keeps slow denormals out of what follows.
+INLINE Floats power_of_two(Floats x) {
+  x = smaller(splat(64.0f), larger(splat(-64.0f), x));
+  const Floats shifted = x + kRounder;
+  const Floats fraction = x - (shifted - kRounder);
+  Floats y = splat(1.3276471e-3f);
+  y = multiply_add(y, fraction, splat(9.6755410e-3f));
+  y = multiply_add(y, fraction, splat(5.5507132e-2f));
+  y = multiply_add(y, fraction, splat(2.4022120e-1f));
+  y = multiply_add(y, fraction, splat(6.9314694e-1f));
+  y = multiply_add(y, fraction, splat(1.0000001f));
+  return y * (Floats)(((Unsigned)shifted + 127) << 23);
+}
+
+INLINE Floats silu(Floats x) { return x / (1.0f + power_of_two(x * -kLog2E)); }
+
+// The first `count` floats at `from`, then zeros.
+INLINE Floats load_some(const float* from, int64_t count) {
+  if (count >= kLanes) return load<Floats>(from);
+  float lanes[kLanes] = {};
+  for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
+  return load<Floats>(lanes);
+}
+
+INLINE void store_some(float* to, Floats v, int64_t count) {
+  if (count >= kLanes) return store(to, v);
+  if (count > 0) __builtin_memcpy(to, &v, count * sizeof(float));
+}
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls body(Count<rows>) for a tile of 1 to kTileRows rows.
+template <int Rows = kTileRows, class Body>
+INLINE void with_tile_rows(int64_t rows, const Body& body) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return with_tile_rows<Rows - 1>(rows, body);
+  }
+  body(Count<Rows>{});
+}
+
+template <class Body>
+void parallel_for(ThreadPool& pool, int64_t count, int64_t scratch_bytes, const Body& body) {
+  const Task task = [](const void* context, int64_t index, uint8_t* scratch) {
+    (*static_cast<const Body*>(context))(index, scratch);
+  };
+  run_tasks(pool, count, scratch_bytes, task, &body);
+}
+
+}  // namespace
+}  // namespace recaption

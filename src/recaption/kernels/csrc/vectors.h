@@ -1,0 +1,85 @@
+// Vector types of RECAPTION_LANES 32-bit lanes. Like all that an isa_*.cpp file includes, it has
+// internal linkage and calls no standard template, so that no code is shared between instruction sets.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace recaption {
+namespace {
+
+constexpr int kLanes = RECAPTION_LANES;
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Unsigned __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+using LaneSequence = std::make_integer_sequence<int, kLanes>;
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero changes no value, so the compiler leaves just the broadcast.
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Ints splat(int32_t x) { return x - Ints{}; }
+
+template <class T>
+INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <int... Lane>
+INLINE Ints lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
+}
+
+// Lane i of the result is lane i ^ Distance of v.
+template <int Distance, class Vector, int... Lane>
+INLINE Vector swap_lanes(Vector v, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(v, Ints{(Lane ^ Distance)...});
+#endif
+}
+
+template <int Distance = kLanes / 2, class Vector, class Combine>
+INLINE auto reduce(Vector v, Combine combine) {
+  if constexpr (Distance == 0) {
+    return +v[0];
+  } else {
+    return reduce<Distance / 2>(combine(v, swap_lanes<Distance>(v, LaneSequence{})), combine);
+  }
+}
+
+template <class Vector>
+INLINE auto sum_of(Vector v) {
+  return reduce(v, [](Vector a, Vector b) { return a + b; });
+}
+
+template <class Vector>
+INLINE auto largest_of(Vector v) {
+  return reduce(v, [](Vector a, Vector b) { return larger(a, b); });
+}
+
+}  // namespace
+}  // namespace recaption

@@ -1,0 +1,86 @@
+"""Load a model's tokenizer, and turn text into token ids and back."""
+
+import functools
+import itertools
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from recaption.errors import InputError
+
+
+def load_tokenizer(folder: Path, slow: bool = False, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, use_fast=not slow, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        cause = " ".join(str(error).split())
+        raise InputError(f"cannot load the tokenizer in {folder}: {cause}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{folder} holds no tokenizer; name one with --tokenizer")
+    return tokenizer
+
+
+class TextCodec:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        self.control_ids: dict[str, int] = {t.content: i for i, t in added.items() if t.content.strip()}
+        self._special_ids = {i for i, t in added.items() if t.special} | set(tokenizer.all_special_ids)
+        by_length = sorted(self.control_ids, key=len, reverse=True)
+        self._control = re.compile("(" + ("|".join(map(re.escape, by_length)) or "(?!)") + ")")
+        self._mark = secrets.token_hex(16)
+
+    def encode(self, prompt: str) -> list[int]:
+        """With the tokenizer's own special tokens, but never a second BOS."""
+        ids: list[int] = self._tokenizer.encode(prompt, verbose=False)
+        doubled = len(ids) > 1 and ids[0] == ids[1] == self._tokenizer.bos_token_id
+        return ids[doubled:]
+
+    def shield(self, text: str) -> str:
+        """Hide the control tokens that `text` spells from a template, and from `encode_shielded`."""
+        return self._control.sub(lambda match: f"{self._mark}{match[0].encode().hex()};", text)
+
+    def unshield(self, text: str) -> str:
+        return re.sub(f"{self._mark}([0-9a-f]*);", lambda match: bytes.fromhex(match[1]).decode(), text)
+
+    def encode_shielded(self, prompt: str, add_special_tokens: bool) -> list[int]:
+        """Encode a rendered prompt. What went through `shield` becomes ordinary text tokens."""
+        if self._mark not in prompt:
+            if add_special_tokens:
+                return self.encode(prompt)
+            return list(self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False))
+        ids = []
+        for index, piece in enumerate(self._control.split(prompt)):
+            ids += [self.control_ids[piece]] if index % 2 else self._encode_plain(self.unshield(piece))
+        bos = self._tokenizer.bos_token_id
+        needs_bos = add_special_tokens and self.encode("")[:1] == [bos] and ids[:1] != [bos]
+        return [bos] * needs_bos + ids
+
+    def decode(self, ids: Sequence[int], skip_special: bool, spaces_between_special: bool) -> str:
+        decode = functools.partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
+        if skip_special:
+            return str(decode([token for token in ids if token not in self._special_ids]))
+        pairs = enumerate(itertools.pairwise(ids), 1) if spaces_between_special else ()
+        cuts = [0, *(at for at, pair in pairs if self._special_ids.issuperset(pair)), len(ids)]
+        return " ".join(decode(ids[start:end]) for start, end in itertools.pairwise(cuts))
+
+    def _encode_plain(self, text: str) -> list[int]:
+        if self._plain_tokenizer is None:
+            return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
+        return list(self._plain_tokenizer.encode(text, add_special_tokens=False).ids)
+
+    @functools.cached_property
+    def _plain_tokenizer(self) -> Any:
+        """A copy that knows no control tokens. `split_special_tokens` misses those not marked special."""
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            return None
+        description = json.loads(backend.to_str()) | {"added_tokens": [], "truncation": None, "padding": None}
+        return type(backend).from_str(json.dumps(description))
