@@ -1,0 +1,19 @@
+"""What can go wrong with a shard, sorted by what the caller should do about it."""
+
+from recaption.errors import RecaptionError
+
+
+class ShardError(RecaptionError):
+    """This shard cannot be used. It is left as it is, and the others go on."""
+
+
+class BrokenShardError(ShardError):
+    """This shard does not parse, so its backup may take its place."""
+
+
+class LockedError(RecaptionError):
+    """Another process owns the shard. Try again later."""
+
+
+class WriteError(RecaptionError):
+    """The disk is full or read-only. The job stops, since further results could not be kept."""

@@ -1,0 +1,131 @@
+"""A field's settings, for the whole data set, and the runs that have written it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+
+from recaption.errors import InputError
+from recaption.shards import disk, stored
+
+_LOCK_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides a row's caption, besides its source."""
+
+    model: str  # A fingerprint of its files.
+    precision: str
+    source_field: str
+    recipe: str | None  # The name of a built-in one.
+    prompt: str
+    max_new_tokens: int
+    temperature: float
+    seed: int | None  # None when greedy.
+    checks: bool
+
+    @cached_property
+    def id(self) -> str:
+        # Leaving out None lets a later release add an optional setting without changing any id.
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return stored.digest(json.dumps(given, sort_keys=True))[:12]
+
+    def differences(self, new: "Settings") -> str:
+        def brief(value: object) -> str:
+            return repr(f"{value[:60]}..." if isinstance(value, str) and len(value) > 60 else value)
+
+        was, now = asdict(self), asdict(new)
+        changed = [name for name in was if was[name] != now[name]]
+        return "; ".join(f"{name} was {brief(was[name])}, is now {brief(now[name])}" for name in changed)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A stretch of work with the same settings, however many workers and restarts it takes."""
+
+    number: int
+    settings: Settings
+    model_name: str
+    started: str
+    overwrite: bool
+    retry_only: bool  # It retries failed rows with settings that are not the field's own.
+    undone: bool = False
+
+
+class History:
+    def __init__(self, folder: Path, field: str) -> None:
+        self.field = field
+        self._path = _settings_folder(folder) / f"{stored.field_stem(field)}.settings"
+        self.runs = self._load()
+
+    @classmethod
+    def of_all_fields(cls, folder: Path) -> list["History"]:
+        fields = []
+        for path in _settings_folder(folder).glob("*.settings"):
+            with stored.decoding(path):
+                fields.append(stored.decode(disk.read(path) or b"", path)["field"])
+        return [cls(folder, field) for field in sorted(fields)]
+
+    @property
+    def live_runs(self) -> list[Run]:
+        return [run for run in self.runs if not run.undone]
+
+    @property
+    def settings(self) -> Settings | None:
+        """The field's present settings."""
+        return next((run.settings for run in reversed(self.live_runs) if not run.retry_only), None)
+
+    def admit(self, settings: Settings, *, overwrite: bool, retry_failed: bool) -> bool:
+        """Raise InputError unless a worker may use these settings. Say whether only on failed rows."""
+        present = self.settings
+        if present is None or present == settings or overwrite:
+            return False
+        if retry_failed and present.source_field == settings.source_field:
+            return True
+        raise InputError(
+            f"field {self.field!r} was written with other settings ({present.differences(settings)}): "
+            "use those, or --output_key for another field, or --overwrite to redo it"
+        )
+
+    def join(self, settings: Settings, model_name: str, *, overwrite: bool, retry_failed: bool) -> Run:
+        """Return the last run if this worker continues it, or else start one."""
+        with self._editing():
+            retry_only = self.admit(settings, overwrite=overwrite, retry_failed=retry_failed)
+            last = self.runs[-1] if self.runs else None
+            if last and not last.undone and last.settings == settings and (last.overwrite or not overwrite):
+                return last
+            started = datetime.now(UTC).isoformat(timespec="seconds")
+            self.runs.append(Run(len(self.runs) + 1, settings, model_name, started, overwrite, retry_only))
+        return self.runs[-1]
+
+    def mark_undone(self, numbers: range) -> None:
+        with self._editing():
+            self.runs = [replace(run, undone=run.undone or run.number in numbers) for run in self.runs]
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        lock = disk.lock(self._path.with_suffix(".lock"), _LOCK_SECONDS)
+        try:
+            before = self._load()
+            self.runs = list(before)
+            yield
+            if self.runs != before:
+                content = {"field": self.field, "runs": [asdict(run) for run in self.runs]}
+                disk.replace(self._path, stored.encode(content, indent=2), via=self._path.with_suffix(".tmp"))
+        finally:
+            lock.release()
+
+    def _load(self) -> list[Run]:
+        if (data := disk.read(self._path)) is None:
+            return []
+        with stored.decoding(self._path):
+            runs = stored.decode(data, self._path)["runs"]
+            return [Run(**run | {"settings": Settings(**run["settings"])}) for run in runs]
+
+
+def _settings_folder(folder: Path) -> Path:
+    return folder / stored.STATE_FOLDER / "fields"

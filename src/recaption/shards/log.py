@@ -1,0 +1,71 @@
+"""Append-only files of JSON lines that survive a kill at any byte: the journal and the undo file."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from recaption.shards import disk, stored
+
+SYNC_SECONDS = 0.5
+
+
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the whole lines. A torn one is a proper prefix of a JSON object, so it never parses."""
+    for line in (disk.read(path) or b"").split(b"\n"):
+        try:
+            yield stored.decode(line, path)
+        except (ValueError, TypeError, KeyError):
+            continue
+
+
+class AppendLog:
+    """A line is with the kernel when `append` returns, and on the disk within `SYNC_SECONDS`.
+
+    A thread syncs, so that the model neither waits for the disk nor delays it with a long step.
+    """
+
+    def __init__(self, path: Path, like: Path) -> None:
+        self._path = path
+        self._descriptor = disk.open_for_append(path, like)
+        self._may_be_torn = os.fstat(self._descriptor).st_size > 0
+        self._unsynced = threading.Event()
+        self._closing = threading.Event()
+        self._sync_error: OSError | None = None
+        self._syncer = threading.Thread(target=self._sync_in_background, name="recaption-sync", daemon=True)
+        self._syncer.start()
+
+    def append(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        data = b"".join(map(stored.encode, lines))
+        if self._may_be_torn:
+            data = b"\n" + data
+        self._may_be_torn = True
+        with disk.writing(self._path):
+            if self._sync_error:
+                raise self._sync_error
+            disk.write_all(self._descriptor, data)
+        self._may_be_torn = False
+        self._unsynced.set()
+
+    def close(self) -> None:
+        """Sync and close."""
+        self._closing.set()
+        self._syncer.join()
+        with disk.writing(self._path):
+            try:
+                if self._sync_error:  # The kernel reports a failed write-back only once.
+                    raise self._sync_error
+                os.fsync(self._descriptor)
+            finally:
+                os.close(self._descriptor)
+
+    def _sync_in_background(self) -> None:
+        while not self._closing.wait(SYNC_SECONDS):
+            if self._unsynced.is_set():
+                self._unsynced.clear()
+                try:
+                    os.fsync(self._descriptor)
+                except OSError as error:
+                    self._sync_error = error
+                    return

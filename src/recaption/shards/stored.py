@@ -1,0 +1,46 @@
+"""What all our own files share: where they live, how they are named, and their version."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from recaption.shards.errors import ShardError
+
+STATE_FOLDER = ".recaption"
+VERSION = 1
+
+
+def digest(content: str | bytes) -> str:
+    data = content.encode("utf-8", "surrogatepass") if isinstance(content, str) else content
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+def field_stem(field: str) -> str:
+    """A file name for any field, distinct even on a file system that ignores case."""
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', field)[:64]}-{digest(field)[:8]}"
+
+
+def encode(content: Mapping[str, Any], indent: int | None = None) -> bytes:
+    separators = None if indent else (",", ":")
+    return json.dumps({"version": VERSION, **content}, indent=indent, separators=separators).encode() + b"\n"
+
+
+def decode(data: bytes, path: Path) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(data.decode())
+    if (version := content["version"]) != VERSION:
+        raise ShardError(f"{path} has format version {version}, and we read {VERSION}: upgrade recaption")
+    del content["version"]
+    return content
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Turn whatever a damaged file of ours makes its reader raise into one clear error."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ShardError(f"{path} is damaged ({error}); move it away to go on without it") from error

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+from recaption.errors import InputError
+from recaption.shards.listing import find_shards
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).write_text("{}")
+
+
+def names(data):
+    return [shard.name for shard in data.shards]
+
+
+def info(folder, shardlist, encoding="utf-8"):
+    (folder / "index.json").write_text(json.dumps({"wids_version": 1, "shardlist": shardlist}), encoding)
+    return folder / "index.json"
+
+
+def test_shards_are_sorted_as_qserve_sorts_them(tmp_path):
+    touch(tmp_path, "9.json", "10.json", "B.json", "a.json", "a.json.backup", "a.tar", "z_stats.json")
+    data = find_shards(tmp_path)
+    assert (names(data), data.numbering_note()) == (["10.json", "9.json", "B.json", "a.json"], None)
+
+
+@pytest.mark.parametrize("other", ["_info.json", "metadata_info.json", "0_stats.json", "._s.json"])
+def test_an_index_file_is_no_shard_and_the_shift_is_told(tmp_path, other):
+    touch(tmp_path, other, "s.json")
+    data = find_shards(tmp_path)
+    assert names(data) == ["s.json"]
+    assert f"0 is s.json, not {other}" in data.numbering_note()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_wids_file_is_known_by_its_content(tmp_path, encoding):
+    path = info(tmp_path, [{"url": "s.tar", "nsamples": 1}], encoding)
+    (tmp_path / "s.json").write_text(json.dumps({"shardlist": {"caption": '"wids_version": 1'}}))
+    (tmp_path / "folder.json").mkdir()
+    assert names(find_shards(tmp_path)) == names(find_shards(tmp_path, path)) == ["s.json"]
+
+
+def test_an_info_file_gives_the_order_and_is_matched_by_name(tmp_path):
+    touch(tmp_path, "a.json", "b.json", "unlisted.json")
+    listed = [
+        {"url": url, "nsamples": n, "md5sum": ""} for n, url in enumerate(["/x/b.tar", "new.tar", "a.tar"])
+    ]
+    data = find_shards(tmp_path, info(tmp_path, listed))
+    assert [(s.name, s.expected_rows) for s in data.shards] == [("b.json", 0), ("new.json", 1), ("a.json", 2)]
+    assert find_shards(tmp_path / "a.json", tmp_path / "index.json").shards[0].expected_rows == 2
+    with pytest.raises(InputError, match="does not list unlisted"):
+        find_shards(tmp_path / "unlisted.json", tmp_path / "index.json")
+
+
+@pytest.mark.parametrize(
+    ("shardlist", "message"),
+    [
+        (None, "not a wids index"),
+        ([], "not a wids index"),
+        (["a.tar"], "entry 0 needs"),
+        ([{"url": "a.tar"}], "entry 0 needs"),
+        ([{"url": "..", "nsamples": 1}], "entry 0 needs"),
+        ([{"url": "x/a.tar", "nsamples": 1}, {"url": "y/a.tar", "nsamples": 1}], "a.json 2 times"),
+    ],
+)
+def test_a_bad_info_file_is_named(tmp_path, shardlist, message):
+    with pytest.raises(InputError, match=message):
+        find_shards(tmp_path, info(tmp_path, shardlist))
+
+
+def test_no_shards_is_an_error(tmp_path):
+    with pytest.raises(InputError, match="holds no shards"):
+        find_shards(tmp_path)
+    with pytest.raises(InputError, match="No such file"):
+        find_shards(tmp_path / "typo")
