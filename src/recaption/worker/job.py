@@ -1,0 +1,210 @@
+"""The worker's loop: keep the model's queue full from shard after shard, and journal what comes back."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from recaption.rewrite import Result
+from recaption.rewrite.checks import check_source
+from recaption.shards.document import ABSENT
+from recaption.shards.errors import LockedError, ShardError
+from recaption.shards.history import Run
+from recaption.shards.records import Entry, Task, value_hash
+from recaption.shards.shard import Shard
+from recaption.shards.writer import ShardWriter
+from recaption.worker.plan import Plan
+from recaption.worker.report import Report, ShardReport
+from recaption.worker.stop import Stop, Stopped
+
+logger = logging.getLogger("recaption")
+
+MAX_OPEN_SHARDS = 100  # Each holds a lock, a journal and a thread.
+_LOCK_POLL_SECONDS = 0.2
+
+OnProgress = Callable[[int, int], None]
+"""Takes the rows finished by this worker, and an estimate of all that it has to do."""
+
+
+@dataclass(eq=False)
+class _OpenShard:
+    writer: ShardWriter
+    run: Run
+    unfinished: int
+
+
+@dataclass(eq=False, slots=True)
+class _Row:
+    """A task and its shard: the key under which the rewriter knows a caption."""
+
+    shard: _OpenShard
+    task: Task
+
+
+class Job:
+    """Never waits for a lock while it holds one, so workers cannot deadlock."""
+
+    def __init__(
+        self, plan: Plan, stop: Stop, on_progress: OnProgress = lambda finished, total: None
+    ) -> None:
+        self._plan, self._options, self._rewriter = plan, plan.options, plan.rewriter
+        self._stop, self._on_progress = stop, on_progress
+        self._retry_only = plan.history.admit(
+            plan.settings, overwrite=plan.options.overwrite, retry_failed=plan.options.retry_failed
+        )
+        self._run: Run | None = None
+        self._unopened = deque(plan.shards)
+        self._locked: list[Shard] = []  # By others: they get another turn once our own are closed.
+        self._waited_for: set[Shard] = set()
+        self._open: list[_OpenShard] = []
+        self._unsubmitted: deque[_Row] = deque()
+        self._tasks_found = self._shards_with_tasks = 0
+        self._report = Report()
+        self.finished = 0
+
+    def run(self) -> Report:
+        try:
+            self._work()
+        except Stopped:
+            logger.info("stopping: saving the finished rows")
+            self._save()
+        finally:
+            for shard in self._open:
+                shard.writer.close()
+        self._report.unreached = len(self._plan.shards) - len(self._report.shards)
+        return self._report
+
+    def _work(self) -> None:
+        while self._unopened or self._open or self._locked:
+            self._stop.check()
+            if self._unsubmitted and self._rewriter.has_room:
+                self._submit(self._unsubmitted.popleft())
+            elif self._unopened and self._rewriter.has_room and len(self._open) < MAX_OPEN_SHARDS:
+                self._visit(self._unopened.popleft())
+            elif self._open:
+                self._collect()
+            else:
+                self._wait_for_locks()
+        is_new = self._plan.history.settings != self._plan.settings and not self._retry_only
+        if is_new and len(self._report.failed_shards) < len(self._report.shards):
+            self._join_run()  # These are the field's settings from now on, though no row needed them.
+
+    def _visit(self, shard: Shard) -> None:
+        try:
+            tally = shard.stored_tally(self._plan.goal)
+            has_work = tally is None or tally.pending or (tally.failed and self._options.retry_failed)
+            if tally and not has_work and shard.backup.is_at_rest():
+                self._report.shards.append(ShardReport(shard.name, tally))
+            else:
+                self._take(shard)
+        except LockedError:
+            self._locked.append(shard)
+        except ShardError as error:
+            self._fail(shard, error)
+
+    def _take(self, shard: Shard) -> None:
+        goal = self._plan.goal
+        with ExitStack() as owned:
+            writer = owned.enter_context(ShardWriter(shard, goal))
+            snapshot = writer.open()
+            ledger = shard.ledger(snapshot, goal)
+            tasks = list(ledger.tasks(pending=not self._retry_only, failed=self._options.retry_failed))
+            if not tasks:
+                self._commit(writer)
+                return
+            # The model first: if it cannot load, no settings are fixed and no backup is left behind.
+            if any(check_source(task.source) is None for task in tasks):
+                with self._stop.interruptible():
+                    self._rewriter.load()
+            opened = _OpenShard(writer, self._join_run(), len(tasks))
+            shard.backup.ensure(snapshot.data, goal.field, opened.run.number)
+            self._open.append(opened)
+            owned.pop_all()
+        self._unsubmitted += (_Row(opened, task) for task in tasks)
+        self._tasks_found += len(tasks)
+        self._shards_with_tasks += 1
+        self._show_progress()
+
+    def _join_run(self) -> Run:
+        options = self._options
+        self._run = self._run or self._plan.history.join(
+            self._plan.settings,
+            str(options.engine.model),
+            overwrite=options.overwrite,
+            retry_failed=options.retry_failed,
+        )
+        return self._run
+
+    def _submit(self, row: _Row) -> None:
+        if row.task.source is ABSENT:
+            detail = f"the row has no field {self._options.caption_key!r}"
+            self._record(Result(row, None, "missing", detail))
+        else:
+            self._rewriter.submit(row, row.task.source, row.task.attempts + 1)
+
+    def _collect(self) -> None:
+        with self._stop.interruptible():
+            results = self._rewriter.poll()
+        for result in results:
+            self._record(result)
+        self._show_progress()
+
+    def _record(self, result: Result) -> None:
+        row: _Row = result.key
+        shard, task = row.shard, row.task
+        shard.writer.record(
+            Entry(
+                key=task.key,
+                field=self._plan.goal.field,
+                run=shard.run.number,
+                settings=shard.run.settings.id,
+                source=value_hash(task.source),
+                replaces=task.replaces,
+                attempts=task.attempts + 1,
+                text=result.text,
+                reason=result.reason,
+                detail=result.detail,
+            )
+        )
+        self.finished += 1
+        shard.unfinished -= 1
+        if not shard.unfinished:
+            self._close(shard)
+
+    def _close(self, shard: _OpenShard) -> None:
+        self._open.remove(shard)
+        with shard.writer:
+            self._commit(shard.writer)
+
+    def _commit(self, writer: ShardWriter) -> None:
+        try:
+            tally = writer.commit(keep_backup=self._options.keep_backup)
+        except ShardError as error:
+            self._fail(writer.shard, error)
+        else:
+            self._report.shards.append(ShardReport(writer.shard.name, tally))
+
+    def _save(self) -> None:
+        for shard in self._open:  # All journals first, in case there is no time to fold them.
+            shard.writer.sync()
+        for shard in list(self._open):
+            self._close(shard)
+
+    def _fail(self, shard: Shard, error: ShardError) -> None:
+        logger.error("%s: %s", shard.name, error)
+        self._report.shards.append(ShardReport(shard.name, error=str(error)))
+
+    def _wait_for_locks(self) -> None:
+        if (first := self._locked[0]) not in self._waited_for:
+            self._waited_for.add(first)
+            logger.info("waiting for %s, which another worker holds", first.name)
+        with self._stop.interruptible():
+            time.sleep(_LOCK_POLL_SECONDS)
+        self._unopened += self._locked
+        self._locked.clear()
+
+    def _show_progress(self) -> None:
+        ahead = (len(self._unopened) + len(self._locked)) * self._tasks_found // self._shards_with_tasks
+        self._on_progress(self.finished, self._tasks_found + ahead)

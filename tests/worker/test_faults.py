@@ -1,0 +1,224 @@
+"""A fault at every file operation of every command. Each shard must parse, and a rerun must end the same."""
+
+import errno
+import functools
+import itertools
+import json
+import os
+import re
+import shutil
+import stat
+import threading
+from pathlib import Path
+
+import pytest
+
+from recaption import cli
+from recaption.shards import disk, log
+from tests.fakes import FIELD, SOURCE, Crash
+
+FAULTS = ("kill", "power cut", "full disk", "one error")
+CHANGES = ("open", "write", "fsync", "fchmod", "replace", "unlink", "mkdir")
+
+
+class FaultyOs:
+    """Stands in for `os` where we change files, and fails the operation numbered `at`.
+
+    kill: it and all later ones never happen, except for half of a write.
+    power cut: the same, and whatever was written but not synced is lost.
+    full disk: it and all later ones that need space fail. A write stores half.
+    one error: it alone fails.
+    """
+
+    def __init__(self, fault=None, at=-1):
+        self.fault, self.at, self.count = fault, at, 0
+        self.synced_sizes = {}
+
+    @property
+    def struck(self):
+        return 0 <= self.at < self.count
+
+    def __getattr__(self, name):
+        return (lambda *args: self._change(name, *args)) if name in CHANGES else getattr(os, name)
+
+    def _change(self, name, *args):
+        if threading.current_thread() is not threading.main_thread():
+            return None  # The journal's background sync, which would make the count vary.
+        self.count += 1
+        is_first = self.count - 1 == self.at
+        if name == "write":
+            status = os.fstat(args[0])
+            self.synced_sizes.setdefault(status.st_ino, status.st_size)
+        needs_space = name in ("write", "mkdir") or (name == "open" and args[1] & os.O_CREAT)
+        lasts = self.fault in ("kill", "power cut") or (self.fault == "full disk" and needs_space)
+        if is_first or (self.struck and lasts):
+            if is_first and name == "write":
+                os.write(args[0], args[1][: len(args[1]) // 2])
+            if self.fault in ("kill", "power cut"):
+                raise Crash
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if name == "fsync":  # Recorded, but skipped for speed.
+            return self.synced_sizes.pop(os.fstat(args[0]).st_ino, None)
+        return getattr(os, name)(*args)
+
+    def lose_unsynced_data(self, root):
+        for path in root.rglob("*"):
+            if (size := self.synced_sizes.get(path.lstat().st_ino)) is not None and path.is_file():
+                os.truncate(path, size)
+
+
+def first_run(folder):
+    folder.write(2, "b.json")
+    return folder.rewrite
+
+
+def overwrite(folder):
+    folder.rewrite()
+    return lambda: folder.rewrite("--prompt", "B", "--overwrite", "--keep-backup")
+
+
+def in_place(folder):
+    return lambda: folder.rewrite("--output_key", SOURCE)
+
+
+def in_place_redo(folder):
+    folder.crash(2, "--output_key", SOURCE)
+    return lambda: folder.rewrite("--output_key", SOURCE, "--prompt", "B", "--overwrite")
+
+
+def takeover_through_a_link(folder):
+    shard = folder.path / "a.json"
+    (folder.path / "store").mkdir()
+    (folder.path / "store" / "blob").write_bytes(shard.read_bytes()[:30])
+    shard.rename(folder.path / "a.json.backup")
+    shard.symlink_to("store/blob")
+    return folder.rewrite
+
+
+def restore(folder):
+    folder.write(2, "b.json")
+    overwrite(folder)()
+    return folder.restore
+
+
+def restore_unfinished_in_place(folder):
+    in_place(folder)()
+    folder.crash(2, "--output_key", SOURCE, "--prompt", "B", "--overwrite")
+    return folder.restore
+
+
+def files_without_times(folder):
+    times = re.compile(rb'"mtime_ns":\d+|"started": "[^"]*"')
+    return {name: times.sub(b"", data) for name, data in folder.files().items()}
+
+
+def shards(folder):
+    return {path.name: path.read_bytes() for path in folder.path.glob("*.json")}
+
+
+def end_state(folder):
+    """An undo file may have spare lines, so it is judged by what undoing each run gives."""
+    state = {name: data for name, data in files_without_times(folder).items() if not name.endswith(".undo")}
+    for run in reversed(json.loads(folder.stored("*.settings")[0].read_bytes())["runs"]):
+        assert folder.restore("--run", run["number"]).code == 0
+        state[f"before run {run['number']}"] = shards(folder)
+    return state
+
+
+@pytest.fixture
+def use_os(monkeypatch):
+    def use(fake_os):
+        monkeypatch.setattr(disk, "os", fake_os)
+        monkeypatch.setattr(log, "os", fake_os)
+        return fake_os
+
+    monkeypatch.setattr(cli, "_parser", functools.cache(cli._parser))  # A third of the time otherwise.
+    return use
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        first_run,
+        overwrite,
+        in_place,
+        in_place_redo,
+        takeover_through_a_link,
+        restore,
+        restore_unfinished_in_place,
+    ],
+)
+def test_a_fault_at_every_file_operation(folder, use_os, scenario):
+    use_os(FaultyOs())
+    folder.write({"0": "A dog", "1": "PICKY", "2": {SOURCE: "A cat", FIELD: "Theirs"}, "3": None})
+    command = scenario(folder)
+    start, before = (
+        shutil.copytree(folder.path, folder.path.with_name("start"), symlinks=True),
+        shards(folder),
+    )
+    unbroken = use_os(FaultyOs())
+    code, operations = command().code, unbroken.count
+    after, expected, recovered_from = shards(folder), end_state(folder), []
+    assert operations > 20
+
+    for where in itertools.product(FAULTS, range(operations)):
+        shutil.rmtree(folder.path)
+        shutil.copytree(start, folder.path, symlinks=True)
+        faulty = use_os(FaultyOs(*where))
+        try:
+            failed = command()
+        except Crash:
+            if faulty.fault == "power cut":
+                faulty.lose_unsynced_data(folder.path)
+        else:
+            assert failed.code in (2, 3), where
+            assert [line.rpartition(": ")[2] for line in failed.errors] == ["No space left on device"], where
+        if (left := files_without_times(folder)) in recovered_from:
+            continue
+        recovered_from.append(left)
+        for name, data in shards(folder).items():
+            assert data in (before[name], after[name]) or data == (start / f"{name}.backup").read_bytes(), (
+                where
+            )
+        use_os(FaultyOs())
+        assert command().code == code, where
+        assert end_state(folder) == expected, where
+
+
+def test_a_rename_is_synced_in_its_folder_before_the_next_step(folder, monkeypatch):
+    steps, replace, fsync = [], os.replace, os.fsync
+
+    def spy_on_fsync(descriptor):
+        fsync(descriptor)
+        if stat.S_ISDIR((status := os.fstat(descriptor)).st_mode):
+            steps.append(status.st_ino)
+
+    folder.write(2)
+    monkeypatch.setattr(os, "fsync", spy_on_fsync)
+    monkeypatch.setattr(os, "replace", lambda source, target: (replace(source, target), steps.append(target)))
+    folder.rewrite()
+    renames = [(step, then) for step, then in itertools.pairwise([*steps, None]) if isinstance(step, Path)]
+    assert folder.path / "a.json" in dict(renames)
+    assert all(then == target.parent.stat().st_ino for target, then in renames)
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+def test_recovery_is_not_misled_by_an_edit_after_the_kill(folder, monkeypatch, renamed):
+    """In place, only the manifest tells a rewrite from a source."""
+    folder.write(3)
+    expected, move = folder.expected(), disk.move
+
+    def die_at_the_commit(source, target):
+        if target.name != "a.json" or renamed:
+            move(source, target)
+        if target.name == "a.json":
+            raise Crash
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "move", die_at_the_commit)
+        with pytest.raises(Crash):
+            folder.rewrite("--output_key", SOURCE)
+    folder.edit("0", "score", 1)
+    assert folder.counts() == (3, 0, 0)
+    assert folder.rewrite("--output_key", SOURCE).loads == 0
+    assert (folder.column(SOURCE), folder.column("score")) == (expected, {"0": 1})

@@ -1,0 +1,336 @@
+"""The rules for running again: what is finished, changed settings, in-place rewrites and other writers."""
+
+import json
+import os
+import shutil
+import threading
+
+import pytest
+
+from recaption.rewrite import recipe
+from recaption.shards import disk
+from recaption.shards.shard import Shard
+from tests.fakes import FIELD, SOURCE, FakeGenerator, make_model, rewritten, stopping_at
+
+IN_PLACE = ("--output_key", SOURCE)
+
+
+class TestFinished:
+    def test_a_finished_shard_is_skipped_unread_and_unlocked(self, folder, monkeypatch):
+        folder.write(5)
+        assert folder.rewrite().code == 0
+        files = folder.files()
+        monkeypatch.delattr(Shard, "read")
+        monkeypatch.delattr(disk, "lock")
+        again = folder.rewrite()
+        assert (again.code, again.loads, folder.files()) == (0, 0, files)
+
+    def test_failed_rows_leave_a_shard_finished(self, folder):
+        folder.write({"good": "A dog", "bad": "MUTE"})
+        assert folder.rewrite().code == 3
+        again = folder.rewrite()
+        assert (again.code, again.loads) == (3, 0)
+        assert not (folder.path / "a.json.backup").exists()
+
+    def test_a_row_is_redone_when_its_source_changes(self, folder):
+        folder.write({"same": "A dog", "done": "A cat", "failed": "MUTE", "still failed": "MUTE too"})
+        folder.rewrite()
+        folder.edit("done", SOURCE, "A bird")
+        folder.edit("failed", SOURCE, "A fish")
+        folder.edit("new", SOURCE, "A frog")
+        assert folder.counts() == (1, 1, 3)
+        assert folder.rewrite().generator.captions == ["A bird", "A fish", "A frog"]
+        assert folder.column()["done"] == rewritten("A bird")
+
+    def test_dropping_a_source_does_not_cost_its_caption(self, folder):
+        folder.write(2)
+        folder.rewrite()
+        captions = folder.column()
+        folder.write(folder.read() | {"1": {FIELD: captions["1"]}})
+        assert folder.rewrite().code == 0
+        assert folder.column() == captions
+
+    def test_a_deleted_caption_is_written_again_and_an_edited_one_stays(self, folder):
+        folder.write(3)
+        folder.rewrite()
+        folder.write(folder.read() | {"0": "Caption 0 of a.json"})
+        folder.edit("1", FIELD, "Edited")
+        assert folder.rewrite().generator.captions == ["Caption 0 of a.json"]
+        assert folder.column() == folder.expected() | {"1": "Edited"}
+
+    def test_a_touched_or_copied_data_set_is_read_again_without_the_model(self, folder, monkeypatch):
+        folder.write(3)
+        folder.rewrite()
+        folder.path = shutil.copytree(folder.path, folder.path.with_name("copy"))
+        os.utime(folder.path / "a.json", (1, 1))
+        assert folder.rewrite().loads == 0
+        assert (folder.path / "a.json").stat().st_mtime == 1
+        monkeypatch.delattr(Shard, "read")
+        assert folder.rewrite().code == 0
+
+    def test_a_rerun_resumes_by_row(self, folder):
+        folder.write(9)
+        folder.crash(4)
+        assert folder.rewrite().generator.captions == [f"Caption {index} of a.json" for index in (6, 7, 8)]
+        assert folder.column() == folder.expected()
+
+
+class TestRetry:
+    def test_each_retry_is_a_later_attempt_with_another_seed(self, folder):
+        folder.write({"ok": "A dog", "shy": "SHY", "mute": "MUTE"})
+        folder.rewrite()
+        second, third = folder.rewrite("--retry-failed"), folder.rewrite("--retry-failed")
+        assert (second.generator.captions, third.generator.captions) == (["SHY", "MUTE"], ["MUTE"])
+        assert second.generator.requests[1].seed != third.generator.requests[0].seed
+        assert set(folder.column()) == {"ok", "shy"}
+        assert folder.failures()["mute"]["attempts"] == 3
+
+    def test_a_kill_uses_up_no_attempt(self, folder):
+        folder.write({"mute": "MUTE"})
+        folder.crash(1)
+        assert folder.rewrite().generator.requests[0].temperature == 0
+        folder.crash(1, "--retry-failed")
+        assert folder.failures()["mute"]["attempts"] == 1
+
+    def test_other_settings_reach_only_failed_rows_and_do_not_become_the_fields(self, folder):
+        folder.write({"long": "RAMBLE"})
+        folder.rewrite()
+        folder.edit("new", SOURCE, "A dog")
+        retry = folder.rewrite("--retry-failed", "--max-new-tokens", 1000)
+        assert (retry.code, retry.generator.captions) == (75, ["RAMBLE"])
+        assert "failed rows only" in retry.out
+        assert folder.rewrite("--max-new-tokens", 1000).code == 2
+        assert folder.rewrite().generator.captions == ["A dog"]
+        assert folder.counts() == (2, 0, 0)
+
+    def test_the_source_field_cannot_change(self, folder):
+        folder.write({"0": {SOURCE: "MUTE", "alt": "A dog"}})
+        folder.rewrite()
+        assert folder.rewrite("--retry-failed", "--caption_key", "alt").code == 2
+
+
+class TestChangedSettings:
+    @pytest.mark.parametrize(
+        ("flags", "named"),
+        [
+            (("--prompt", "Shorten"), "prompt was 'Summarize"),
+            (("--precision", "w16a16"), "precision was 'w8a8kv8', is now 'w16a16"),
+            (("--max-new-tokens", 7), "max_new_tokens was 256, is now 7"),
+            (("--temperature", 0.5), "temperature was 0.0, is now 0.5"),
+            (("--caption_key", "alt"), "source_field"),
+            (("--no-checks",), "checks"),
+        ],
+    )
+    def test_stop_a_worker_on_any_shard_before_the_model_loads(self, folder, flags, named):
+        folder.write(2)
+        folder.write({"0": {SOURCE: "A dog", "alt": "A cat"}}, "b.json")
+        folder.rewrite("--gpu_id", 0)
+        files = folder.files()
+        refused = folder.rewrite("--gpu_id", 1, *flags)
+        assert (refused.code, refused.loads, folder.files()) == (2, 0, files)
+        assert named in refused.errors[0]
+
+    def test_a_model_is_known_by_its_files_and_not_its_path(self, folder, tmp_path):
+        folder.write(2)
+        folder.rewrite()
+        same, other = make_model(tmp_path / "moved"), make_model(tmp_path / "x" / FIELD, b"other weights")
+        assert folder.rewrite("--model", same, "--output_key", FIELD).code == 0
+        assert "model was" in folder.rewrite("--model", other).errors[0]
+
+    def test_batch_size_threads_and_a_greedy_runs_seed_are_not_settings(self, folder):
+        folder.write(2)
+        folder.rewrite()
+        assert folder.rewrite("--max-num-seqs", 3, "--threads", 1, "--seed", 5).code == 0
+        sampled = ("--output_key", "sampled", "--temperature", 1)
+        assert folder.rewrite(*sampled).code == 0
+        assert "seed was 0, is now 5" in folder.rewrite(*sampled, "--seed", 5).errors[0]
+
+    @pytest.mark.parametrize("flags", [(), ("--overwrite",)])
+    def test_a_job_goes_on_with_the_stored_wording_after_an_upgrade(self, folder, monkeypatch, flags):
+        folder.write(6)
+        folder.crash(2)
+        monkeypatch.setattr(recipe, "DEFAULT_PROMPT", "New wording")
+        assert len(folder.rewrite(*flags).generator.requests) == 4
+        assert folder.column() == folder.expected()
+        folder.rewrite("--output_key", "new")
+        assert folder.column("new") == folder.expected("New wording")
+
+    def test_of_two_first_workers_the_later_is_refused(self, folder, monkeypatch):
+        folder.write(2)
+        folder.write(2, "b.json")
+
+        def first_worker_wins_the_race(shard, goal):
+            monkeypatch.undo()
+            assert folder.rewrite("--gpu_id", 0).code == 0
+
+        monkeypatch.setattr(Shard, "stored_tally", first_worker_wins_the_race)
+        monkeypatch.setattr("recaption.worker.plan._require_source_field", lambda *_: None)
+        assert folder.rewrite("--gpu_id", 1, "--prompt", "Other").code == 2
+        assert folder.column(name="b.json") == {}
+
+    def test_repeating_overwrite_finishes_the_job_and_then_does_nothing(self, folder):
+        folder.write(6)
+        folder.rewrite()
+        overwrite = ("--prompt", "B", "--overwrite")
+        assert folder.rewrite(*overwrite, generator=stopping_at(2)).code == 75
+        assert (folder.counts(), folder.status().code) == ((2, 0, 4), 75)
+        assert len(folder.rewrite(*overwrite).generator.requests) == 4
+        assert folder.column() == folder.expected("B")
+        files = folder.files()
+        assert (folder.rewrite(*overwrite).loads, folder.files()) == (0, files)
+        assert folder.rewrite().code == 2
+
+    def test_a_row_that_fails_under_overwrite_loses_its_text_to_the_undo_file(self, folder):
+        folder.write({"0": "PICKY"})
+        folder.rewrite()
+        assert folder.rewrite("--prompt", "B", "--overwrite").code == 3
+        assert folder.column() == {}
+        assert rewritten("PICKY") in folder.stored("*.undo")[0].read_text()
+        assert folder.rewrite("--prompt", "B", "--overwrite").loads == 0
+
+    def test_overwriting_back_to_earlier_settings_makes_them_the_fields_again(self, folder):
+        folder.write(2)
+        folder.rewrite()
+        folder.crash(1, "--prompt", "B", "--overwrite")
+        assert folder.rewrite("--overwrite").loads == 0
+        assert folder.rewrite().code == 0
+
+
+class TestInPlace:
+    def test_our_text_is_done_and_any_other_is_a_source(self, folder):
+        folder.write({"0": "A dog", "1": "A cat"})
+        folder.rewrite(*IN_PLACE)
+        folder.edit("1", SOURCE, "A bird")
+        assert folder.rewrite(*IN_PLACE).generator.captions == ["A bird"]
+        assert folder.column(SOURCE) == {"0": rewritten("A dog"), "1": rewritten("A bird")}
+
+    def test_a_redo_starts_from_the_original(self, folder):
+        folder.write(4)
+        originals, expected = folder.column(SOURCE), folder.expected("C")
+        folder.rewrite(*IN_PLACE)
+        folder.crash(2, *IN_PLACE, "--prompt", "B", "--overwrite")
+        redo = folder.rewrite(*IN_PLACE, "--prompt", "C", "--overwrite")
+        assert redo.generator.captions == list(originals.values())
+        assert folder.column(SOURCE) == expected
+
+    def test_a_row_that_fails_keeps_its_original(self, folder):
+        folder.write({"mute": "MUTE", "picky": "PICKY", "null": None, "number": 7, "missing": {}})
+        original = folder.read()
+        folder.rewrite(*IN_PLACE)
+        assert folder.read() == original | {"picky": {SOURCE: rewritten("PICKY")}}
+        folder.rewrite(*IN_PLACE, "--prompt", "B", "--overwrite")
+        assert (folder.read(), folder.counts()) == (original, (0, 5, 0))
+
+    def test_a_rewrite_is_never_taken_for_a_lost_original(self, folder):
+        folder.write(1)
+        folder.rewrite(*IN_PLACE)
+        folder.stored("*.undo")[0].unlink()
+        redo = folder.rewrite(*IN_PLACE, "--prompt", "B", "--overwrite")
+        assert (redo.code, redo.loads) == (3, 0)
+        assert "original is not in the undo file" in redo.errors[0]
+
+    def test_a_field_that_we_wrote_can_be_rewritten_onto_itself(self, folder):
+        folder.write({"0": "A dog"})
+        folder.rewrite()
+        folder.rewrite("--caption_key", FIELD, "--output_key", FIELD, "--overwrite")
+        assert folder.column() == {"0": rewritten(rewritten("A dog"))}
+
+    def test_it_is_never_the_default(self, folder):
+        folder.write({"0": {FIELD: "A dog"}})
+        assert "--output_key" in folder.rewrite("--caption_key", FIELD).errors[0]
+
+
+class TestOtherWriters:
+    def test_what_another_program_changes_during_the_run_survives(self, folder):
+        folder.write(6)
+
+        def edit(step):
+            if step == 3:
+                folder.edit("0", "score", 0.5)
+                folder.edit("1", SOURCE, "Another source")
+                folder.edit("2", FIELD, "Their caption")
+                folder.edit("new", SOURCE, "A new row")
+                folder.write({key: row for key, row in folder.read().items() if key != "3"})
+
+        assert folder.rewrite(generator=FakeGenerator(on_poll=edit)).code == 75
+        assert folder.rewrite().generator.captions == ["Another source", "A new row"]
+        assert folder.column() == folder.expected() | {"2": "Their caption"}
+        assert folder.read()["0"]["score"] == 0.5
+        assert "3" not in folder.read()
+
+    @pytest.mark.parametrize(("edits", "code"), [(2, 0), (99, 3)])
+    def test_a_change_during_the_commit_survives(self, folder, monkeypatch, edits, code):
+        folder.write(2)
+        create, made = disk.create, []
+
+        def edit_while_staging(path, *args, **options):
+            if path.suffix == ".staged" and len(made) < edits:
+                made.append("x")
+                folder.edit("0", "note", "".join(made))
+            create(path, *args, **options)
+
+        monkeypatch.setattr(disk, "create", edit_while_staging)
+        assert folder.rewrite().code == code
+        monkeypatch.undo()
+        assert folder.rewrite().loads == 0
+        assert (folder.column(), folder.column("note")) == (folder.expected(), {"0": "".join(made)})
+
+    def test_a_shard_that_another_program_is_halfway_through_is_left_to_it(self, folder):
+        path = folder.write(2)
+        whole = path.read_bytes()
+        assert (
+            folder.rewrite(generator=FakeGenerator(on_poll=lambda _: path.write_bytes(whole[:9]))).code == 3
+        )
+        assert path.read_bytes() == whole[:9]
+        path.write_bytes(whole)
+        assert (folder.rewrite().loads, folder.column()) == (0, folder.expected())
+
+    def test_a_held_shard_is_put_off_and_then_waited_for(self, folder, monkeypatch):
+        folder.write(2)
+        folder.write(2, "b.json")
+        held = disk.lock(Shard(folder.path / "a.json").target_state / "lock")
+
+        def release(seconds):
+            assert (folder.column(), len(folder.column(name="b.json"))) == ({}, 2)
+            held.release()
+
+        monkeypatch.setattr("recaption.worker.job.time.sleep", release)
+        done = folder.rewrite()
+        assert (done.code, folder.counts()) == (0, (4, 0, 0))
+        assert "waiting for a.json" in done.err
+
+    def test_a_killed_workers_journal_outlasts_a_run_on_another_field(self, folder):
+        folder.write(6)
+        folder.crash(2)
+        folder.rewrite("--output_key", "other")
+        assert len(folder.rewrite().generator.requests) == 4
+        assert folder.column() == folder.column("other") == folder.expected()
+
+
+class TestJournal:
+    @pytest.mark.parametrize("changed", ["field", "settings", "source", "replaces", "key"])
+    def test_a_line_applies_only_where_everything_matches(self, folder, changed):
+        folder.write(4)
+        folder.crash(2)
+        [journal] = folder.stored("*.journal")
+        first, second = map(json.loads, journal.read_text().splitlines())
+        journal.write_text(f"{json.dumps(first | {changed: 'x', 'text': 'Wrong'})}\n{json.dumps(second)}\n")
+        assert len(folder.rewrite().generator.requests) == 3
+        assert folder.column() == folder.expected()
+
+    def test_rows_are_synced_during_a_long_step(self, folder, monkeypatch):
+        folder.write(4)
+        synced, fsync = threading.Event(), os.fsync
+
+        def spy(descriptor):
+            fsync(descriptor)
+            if any(
+                os.path.samestat(os.fstat(descriptor), path.stat()) for path in folder.stored("*.journal")
+            ):
+                synced.set()
+
+        def long_step(step):
+            assert step == 1 or synced.wait(60)
+
+        monkeypatch.setattr(os, "fsync", spy)
+        assert folder.rewrite(generator=FakeGenerator(on_poll=long_step)).code == 0
