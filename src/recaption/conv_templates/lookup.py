@@ -22,7 +22,7 @@ _GUESSES = (
 
 
 def get_conv_template_name(model_path: str) -> str:
-    """A name for `get_conv_template`. For a model with its own chat template, that is `model:` and its path."""
+    """A name for `get_conv_template`. A model with its own chat template gets `model:` and its path."""
     try:
         folder = files.locate(str(model_path), weights=False)
     except InputError:

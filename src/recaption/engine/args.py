@@ -78,7 +78,7 @@ class EngineArgs:
         for option in fields(EngineArgs):
             spellings = dict.fromkeys((f"--{option.name.replace('_', '-')}", f"--{option.name}"))
             default = DEFAULT_MODEL if option.name == "model" else option.default
-            switch = {"action": "store_true"} if isinstance(default, bool) else {}
+            switch: dict[str, Any] = {"action": "store_true"} if isinstance(default, bool) else {}
             group.add_argument(
                 *spellings,
                 *option.metadata["short"],

@@ -24,8 +24,8 @@ class CacheConfig:
     def describe(self) -> str:
         return (
             f"KV cache: {self.num_blocks:,} blocks of {self.block_size} tokens "
-            f"({self.num_blocks * self.block_size:,} tokens, {self.num_blocks * self.block_bytes / _GIB:.2f} GiB), "
-            "taken as they are used"
+            f"({self.num_blocks * self.block_size:,} tokens, "
+            f"{self.num_blocks * self.block_bytes / _GIB:.2f} GiB), taken as they are used"
         )
 
 

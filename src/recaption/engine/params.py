@@ -51,6 +51,7 @@ class SamplingParams:
             self.best_of = self.n
         self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
         self.stop_token_ids = list(self.stop_token_ids or ())
+        self.logits_processors = self.logits_processors and list(self.logits_processors)
         self._check()
         if self.temperature < GREEDY_BELOW:
             self.top_p, self.top_k, self.min_p = 1.0, -1, 0.0

@@ -1,8 +1,9 @@
 """Decides which positions the next forward pass computes, first come, first served."""
 
 from collections import deque
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from recaption.engine.block_pool import ROOT_KEY, BlockPool, block_key
 from recaption.engine.sequence import Plan, Sequence, Span
@@ -14,6 +15,17 @@ class Counters:
     computed_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
+
+
+_BlockName = bytes | tuple[bytes, int]
+"""A block's key, or how it starts: its parent's key and its first token."""
+
+
+class _Prefix(NamedTuple):
+    blocks: list[int]
+    partial: tuple[int, int] | None
+    """A block that begins with the next tokens, and how many."""
+    worth_waiting_for: list[_BlockName]
 
 
 class Scheduler:
@@ -86,53 +98,59 @@ class Scheduler:
 
     def _admit_waiting(self, plan: Plan, budget: int) -> None:
         # A sequence whose next block another one is about to compute waits for it, and then shares it.
-        coming = {key for span in plan.spans for key in self._keys_to_compute(span.sequence)}
+        coming = {name for span in plan.spans for name in self._blocks_to_compute(span.sequence)}
         deferred: list[Sequence] = []
         while self.waiting and budget and len(self.running) + len(deferred) < self._max_sequences:
             sequence = self.waiting[0]
-            hits, next_key = self._cached_prefix(sequence)
-            if next_key in coming:
+            prefix = self._cached_prefix(sequence)
+            if not coming.isdisjoint(prefix.worth_waiting_for):
                 deferred.append(self.waiting.popleft())
                 continue
-            if not self._admit(sequence, hits, plan):
+            if not self._admit(sequence, prefix, plan):
                 break
             self.running.append(self.waiting.popleft())
             budget -= self._add_span(plan, sequence, budget)
-            coming.update(self._keys_to_compute(sequence))
+            coming.update(self._blocks_to_compute(sequence))
         self.waiting.extendleft(reversed(deferred))
 
-    def _admit(self, sequence: Sequence, hits: list[int], plan: Plan) -> bool:
+    def _admit(self, sequence: Sequence, prefix: _Prefix, plan: Plan) -> bool:
+        hits = prefix.blocks
         new_blocks = max(self._blocks_for(sequence), self.reserved_blocks) - len(hits)
         idle_hits = sum(not self.pool.holders(block) for block in hits)
         # Leaving each running sequence a block to grow into spares most preemptions.
         headroom = 0 if self.reserved_blocks else len(self.running)
         if new_blocks + idle_hits + headroom > self.pool.free:
             return False
-        start = len(hits) * self._block_size
-        rest = sequence.tokens[start : min(start + self._block_size, sequence.first_wanted)]
-        partial_hit = self.pool.find_start(_parent(sequence.block_keys, len(hits)), rest)
         for block in hits:
             self.pool.share(block)
         sequence.blocks = hits + [self.pool.allocate() for _ in range(new_blocks)]
-        sequence.computed = start
-        if partial_hit:  # An instruction seldom ends on a block's edge: copy the block that it ends in.
-            source, length = partial_hit
+        sequence.computed = len(hits) * self._block_size
+        if prefix.partial:  # An instruction seldom ends on a block's edge: copy the block that it ends in.
+            source, length = prefix.partial
             plan.copies.append((source, sequence.blocks[len(hits)]))
             sequence.computed += length
         self.counters.cached_tokens += sequence.computed
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], bytes | None]:
-        """The cached blocks that the sequence starts with, and the key of the first that is missing."""
+    def _cached_prefix(self, sequence: Sequence) -> _Prefix:
+        size = self._block_size
+        keys = self._keys(sequence)[: sequence.first_wanted // size]
         hits: list[int] = []
-        for key in self._keys(sequence)[: sequence.first_wanted // self._block_size]:
-            if (block := self.pool.find(key)) is None:
-                return hits, key
+        while len(hits) < len(keys) and (block := self.pool.find(keys[len(hits)])) is not None:
             hits.append(block)
-        return hits, None
+        parent, start = _parent(keys, len(hits)), len(hits) * size
+        rest = sequence.tokens[start : min(start + size, sequence.first_wanted)]
+        partial = self.pool.find_start(parent, rest)
+        wanted: list[_BlockName] = [*keys[len(hits) : len(hits) + 1]]
+        if rest and not partial:
+            wanted.append((parent, rest[0]))
+        return _Prefix(hits, partial, wanted)
 
-    def _keys_to_compute(self, sequence: Sequence) -> list[bytes]:
-        return self._keys(sequence)[sequence.computed // self._block_size :]
+    def _blocks_to_compute(self, sequence: Sequence) -> Iterator[_BlockName]:
+        keys, size = self._keys(sequence), self._block_size
+        for index in range(sequence.computed // size, len(keys)):
+            yield keys[index]
+            yield _parent(keys, index), sequence.tokens[index * size]
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         keys, size = sequence.block_keys, self._block_size

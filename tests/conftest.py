@@ -1,0 +1,35 @@
+from pathlib import Path
+
+import pytest
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny import save_tiny_model
+
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    save_tiny_model(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The smallest real model's hub name, once its files are cached."""
+    from recaption.errors import InputError
+    from recaption.models.files import locate
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        locate(name, weights=True)
+    except InputError as error:
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs the public data sets in ../shared/data")
+    return SHARED_DATA

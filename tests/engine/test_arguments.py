@@ -1,0 +1,100 @@
+import argparse
+import dataclasses
+
+import pytest
+
+from recaption import EngineArgs, SamplingParams
+from recaption.engine.kv_plan import plan_cache
+from recaption.errors import InputError
+from tests.engines import make_engine
+
+
+def test_sampling_params_keep_qserve_s_order_and_defaults():
+    assert dataclasses.astuple(SamplingParams()) == (
+        *(1, 1, 0, 0, 1, 1, 1, -1, 0, [], [], False, False, 512),
+        *(None, None, True, True, None, None),
+    )
+    greedy = SamplingParams(temperature=0, top_p=0.5, top_k=4, min_p=0.2, stop="x")
+    assert (greedy.top_p, greedy.top_k, greedy.min_p, greedy.stop) == (1, -1, 0, ["x"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n": 0},
+        {"best_of": 1, "n": 2},
+        {"best_of": 2, "temperature": 0},
+        {"presence_penalty": 2.1},
+        {"frequency_penalty": -3},
+        {"repetition_penalty": 0},
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 0},
+        {"top_k": 0},
+        {"min_p": 1.5},
+        {"max_tokens": 0},
+        {"max_tokens": 2.5},
+        {"logprobs": -1},
+        {"prompt_logprobs": -1},
+        {"stop": ""},
+        {"seed": "one"},
+    ],
+    ids=str,
+)
+def test_a_bad_sampling_parameter_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        SamplingParams(**options)
+
+
+def test_flags_take_dashes_or_underscores_and_leave_the_scripts_own_free():
+    parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
+    for flag in ("--job_id", "--gpu_id", "--caption_key", "--data_path", "--info_path", "--max-new-tokens"):
+        parser.add_argument(flag)
+    line = "--model m --ifb_mode --group-size -1 --max_num_seqs 3 -tp 1 -q awq --swap-space 8 --job_id 4"
+    assert EngineArgs.from_cli_args(parser.parse_args(line.split())) == EngineArgs(
+        "m", ifb_mode=True, max_num_seqs=3, quantization="awq", swap_space=8
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"precision": "w3a3"}, "precision 'w3a3' is not supported"),
+        ({"dtype": "int4"}, "unknown dtype"),
+        ({"kernels": "sse"}, "unknown kernels"),
+        ({"block_size": 24}, "multiple of 16"),
+        ({"max_num_seqs": 0}, "max_num_seqs"),
+        ({"gpu_memory_utilization": 1.1}, "gpu_memory_utilization"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"max_model_len": 641}, "more than the model's 640"),
+        ({"num_kv_blocks": 3}, "640 tokens does not fit.*--max-model-len 48 would fit"),
+    ],
+    ids=str,
+)
+def test_a_bad_engine_setting_is_named(tiny_model, options, problem):
+    with pytest.raises(InputError, match=problem):
+        make_engine(tiny_model, **options)
+
+
+def test_the_pool_takes_what_is_free_but_no_more_than_it_can_use():
+    args = EngineArgs("m", max_num_seqs=2)
+    assert plan_cache(args, 160, block_bytes=1000, spare_bytes=57_500).num_blocks == 57
+    roomy = plan_cache(args, 160, block_bytes=1000, spare_bytes=10**12)
+    assert roomy.num_blocks == 2 * 10 + roomy.idle_blocks
+
+
+def test_the_length_that_is_said_to_fit_does():
+    with pytest.raises(InputError, match="--max-model-len 144 would fit"):
+        plan_cache(EngineArgs("m"), 145, block_bytes=1000, spare_bytes=9_999)
+    assert plan_cache(EngineArgs("m"), 144, block_bytes=1000, spare_bytes=9_999).num_blocks == 9
+
+
+def test_qserve_s_variable_sets_the_pool_and_the_plan_is_reported(tiny_model, monkeypatch, caplog):
+    monkeypatch.setenv("NUM_GPU_PAGE_BLOCKS", "50")
+    with caplog.at_level("INFO", "recaption"):
+        make_engine(tiny_model, kernels="portable")
+    assert "50 blocks of 16 tokens" in caplog.text
+    assert "w8a8kv8, portable kernels" in caplog.text
+    monkeypatch.setenv("NUM_GPU_PAGE_BLOCKS", "many")
+    with pytest.raises(InputError, match="NUM_GPU_PAGE_BLOCKS"):
+        make_engine(tiny_model)

@@ -1,0 +1,68 @@
+"""A request gives the same tokens, and the same log-probabilities to the last bit, however it is run."""
+
+import random
+
+import pytest
+
+from recaption import SamplingParams
+from tests.engines import KERNEL_SETS, drain, make_engine
+
+
+def requests(count, vocabulary, longest):
+    chance = random.Random(1)
+    instruction = chance.choices(range(vocabulary), k=37)
+    sampled = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1}
+    return [
+        (
+            str(i),
+            None,
+            SamplingParams(
+                **(sampled if i % 2 else {"temperature": 0}),
+                seed=i,
+                logprobs=0,
+                ignore_eos=True,
+                max_tokens=chance.randint(1, longest),
+            ),
+            instruction[: chance.choice([37, 37, 20, 0])]
+            + chance.choices(range(vocabulary), k=chance.randint(1, longest)),
+        )
+        for i in range(count)
+    ]
+
+
+def run(engine, batch):
+    for request in batch:
+        assert engine.add_request(*request)
+    return {output["key"]: (output["token_ids"], output["logprobs"]) for output in drain(engine)}
+
+
+def check_invariance(model, kernels, batch):
+    def engine(**options):
+        return make_engine(model, kernels=kernels, max_model_len=128, **options)
+
+    expected = run(engine(max_num_seqs=1, threads=1, disable_prefix_cache=True), batch)
+    assert len(expected) == len(batch)
+
+    cached = engine(max_num_seqs=64, threads=2)
+    assert run(cached, batch) == expected, "batch 64, cold cache"
+    cold_hits = cached.scheduler.counters.cached_tokens
+    assert run(cached, random.Random(2).sample(batch, len(batch))) == expected, "shuffled, warm cache"
+    assert cached.scheduler.counters.cached_tokens > 2 * cold_hits > 0
+
+    assert run(engine(max_num_seqs=7, max_num_batched_tokens=13), batch) == expected, "batch 7, chunked"
+    assert run(engine(ifb_mode=False, block_size=32), batch) == expected, "static, larger blocks"
+
+    cramped = engine(num_kv_blocks=9)
+    assert run(cramped, batch) == expected, "preempted"
+    assert cramped.scheduler.counters.preemptions > 0
+
+
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+def test_tiny_model(tiny_model, kernels):
+    check_invariance(tiny_model, kernels, requests(64, 256, longest=44))
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_real_model(real_model):
+    check_invariance(real_model, "auto", requests(64, 40_000, longest=44))

@@ -1,0 +1,129 @@
+import random
+from collections import Counter
+
+import pytest
+
+from recaption.engine.block_pool import BlockPool
+from recaption.engine.scheduler import Scheduler
+from recaption.engine.sequence import Sequence
+
+BLOCK = 4
+
+
+class FakeDevice:
+    """Stores in each slot the tokens that led to it, and checks all that attention would read."""
+
+    def __init__(self, blocks=64, idle_limit=64, max_sequences=8, budget=32, prefix_cache=True):
+        self.scheduler = Scheduler(BlockPool(blocks, idle_limit), BLOCK, max_sequences, budget, prefix_cache)
+        self.slots, self.lengths, self.budget = {}, {}, budget
+
+    def add(self, prompt, new_tokens):
+        sequence = Sequence(list(prompt), len(prompt) - 1)
+        self.lengths[sequence] = len(prompt) + new_tokens
+        self.scheduler.waiting.append(sequence)
+        return sequence
+
+    def remove(self, sequences):
+        self.scheduler.remove(sequences)
+        for sequence in sequences:
+            del self.lengths[sequence]
+
+    def step(self):
+        plan = self.scheduler.plan()
+        assert 0 < sum(span.end - span.start for span in plan.spans) <= self.budget
+        for source, target in plan.copies:
+            self.slots.update({(target, i): self.slots[source, i] for i in range(BLOCK)})
+        for span in plan.spans:
+            for position in range(span.start, span.end):
+                block = span.sequence.blocks[position // BLOCK]
+                assert self.scheduler.pool.holders(block) == 1
+                self.slots[block, position % BLOCK] = span.sequence.tokens[: position + 1]
+        for span in plan.spans:
+            tokens, blocks = span.sequence.tokens, span.sequence.blocks
+            assert all(self.slots[blocks[i // BLOCK], i % BLOCK] == tokens[: i + 1] for i in range(span.end))
+            assert list(span.wanted) == [len(tokens) - 1] * (span.end == len(tokens))
+            tokens += [sum(tokens) % 3] * len(span.wanted)
+        self.scheduler.commit(plan)
+        self.remove(
+            [span.sequence for span in plan.spans if len(span.sequence.tokens) == self.lengths[span.sequence]]
+        )
+        self.audit()
+        return plan
+
+    def audit(self):
+        pool = self.scheduler.pool
+        held = Counter(block for sequence in self.scheduler.running for block in sequence.blocks)
+        assert all(pool.holders(block) == held[block] for block in range(pool.touched))
+        assert pool.free + len(held) == pool.size
+        assert Counter([*self.scheduler.running, *self.scheduler.waiting]) == Counter(self.lengths.keys())
+
+    def drain(self):
+        while self.lengths:
+            self.step()
+        return self.scheduler.counters
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_arrivals_aborts_and_preemptions(seed):
+    chance = random.Random(seed)
+    device = FakeDevice(
+        blocks=chance.choice([10, 13, 40]),
+        idle_limit=chance.choice([0, 3, 100]),
+        max_sequences=chance.randint(1, 9),
+        budget=chance.choice([1, 3, 8, 50]),
+        prefix_cache=seed % 5 > 0,
+    )
+    stems = [chance.choices(range(3), k=14) for _ in range(3)]
+    for _ in range(150):
+        for _ in range(chance.choice([0, 0, 0, 1, 3]) or not device.lengths):
+            ending = chance.choices(range(3), k=chance.randint(0, 6))
+            device.add(chance.choice(stems)[: chance.randint(1, 14)] + ending, chance.randint(1, 20))
+        device.step()
+        if device.lengths and chance.random() < 0.15:
+            device.remove([chance.choice(list(device.lengths))])
+            device.audit()
+    device.drain()
+    assert device.scheduler.pool.free == device.scheduler.pool.size
+
+
+@pytest.mark.parametrize("budget", [5, 1000])
+def test_requests_that_arrive_together_compute_their_prefix_once(budget):
+    device, prefix = FakeDevice(budget=budget), list(range(100, 114))
+    for i in range(8):
+        device.add([*prefix, i, i, i], 1)
+    assert device.drain().computed_tokens == len(prefix) + 8 * 3
+
+
+def test_waiting_for_a_prefix_holds_no_one_else_up():
+    device = FakeDevice()
+    first, _, other = device.add([1] * 9, 1), device.add([1] * 9, 1), device.add([2] * 9, 1)
+    assert [span.sequence for span in device.step().spans] == [first, other]
+
+
+def test_a_long_prompt_is_chunked_beside_decodes():
+    device = FakeDevice(budget=8)
+    device.add([1, 2], 20)
+    device.step()
+    device.add(range(10, 30), 1)
+    assert [[span.end - span.start for span in device.step().spans] for _ in range(4)] == [
+        [1, 7],
+        [1, 7],
+        [1, 6],
+        [1],
+    ]
+
+
+def test_the_youngest_gives_way_and_is_first_to_return():
+    device = FakeDevice(blocks=6, max_sequences=2)
+    oldest, youngest, later = device.add([5] * 3, 18), device.add([6] * 3, 18), device.add([7] * 3, 1)
+    while not device.scheduler.counters.preemptions:
+        device.step()
+    assert (device.scheduler.running, list(device.scheduler.waiting)) == ([oldest], [youngest, later])
+
+
+def test_a_long_job_touches_few_blocks_and_keeps_its_instruction():
+    device = FakeDevice(blocks=10_000, idle_limit=6, max_sequences=2)
+    for i in range(200):
+        device.add([9] * 8 + [100 + i] * 8, 4)
+    assert device.drain().cached_tokens == 199 * 8
+    assert device.scheduler.pool.touched <= 6 + 2 * 5

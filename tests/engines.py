@@ -1,0 +1,60 @@
+"""Helpers for tests that drive an engine."""
+
+import pytest
+import torch
+
+from recaption import EngineArgs, LLMEngine, SamplingParams
+from recaption.engine.args import KERNEL_CHOICES
+from recaption.kernels import _native
+
+KERNEL_SETS = [
+    pytest.param(
+        name,
+        marks=pytest.mark.skipif(
+            name not in ("reference", *_native.supported()), reason=f"this CPU lacks {name}"
+        ),
+    )
+    for name in KERNEL_CHOICES
+    if name != "auto"
+]
+NATIVE_KERNEL_SETS = [kernels for kernels in KERNEL_SETS if kernels.values != ("reference",)]
+
+
+def make_engine(model, **options):
+    return LLMEngine.from_engine_args(
+        EngineArgs(str(model), **{"ifb_mode": True, "omit_prompt": True} | options)
+    )
+
+
+def greedy(max_tokens, **options):
+    return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True} | options)
+
+
+def drain(engine):
+    """Step until idle, and return the finished dicts."""
+    finished = []
+    while engine.has_unfinished_requests():
+        outputs = engine.step()
+        assert outputs
+        finished += [output for output in outputs if output["finished"]]
+    assert engine.scheduler.pool.free == engine.scheduler.pool.size
+    return finished
+
+
+def generate(engine, prompt, params):
+    """The one finished dict of a prompt, given as text or as token ids."""
+    text, ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
+    assert engine.add_request("only", text, params, ids)
+    (output,) = drain(engine)
+    return output
+
+
+def forcing(*tokens):
+    """A logits processor that makes the model say `tokens`, over and over."""
+
+    def force(generated, logits):
+        forced = torch.full_like(logits, -torch.inf)
+        forced[tokens[len(generated) % len(tokens)]] = 0
+        return forced
+
+    return force

@@ -1,0 +1,99 @@
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from recaption.errors import InputError
+from recaption.kernels import _native
+from recaption.kernels.backend import Batch, CacheShape
+from recaption.kernels.choice import choose_backend
+from tests.engines import NATIVE_KERNEL_SETS
+
+
+def product(backend, x, weight):
+    return backend.pack(backend.quantize(weight))(backend.quantize(x))
+
+
+@pytest.mark.parametrize("kernels", NATIVE_KERNEL_SETS)
+def test_each_set_can_be_forced_and_threads_change_nothing(kernels):
+    x, weight = torch.randn(250, 192), torch.randn(333, 192)
+    backends = [choose_backend("auto", kernels, threads) for threads in (1, 2, 9)]
+    assert backends[1].describe() == f"{kernels} kernels on 2 threads"
+    assert all(
+        torch.equal(product(backend, x, weight), product(backends[0], x, weight)) for backend in backends
+    )
+
+
+def test_many_short_jobs_from_several_python_threads():
+    backend = choose_backend("cpu", "auto", 4)
+    rows, matmul = backend.quantize(torch.randn(13, 64)), backend.pack(backend.quantize(torch.randn(200, 64)))
+    expected = matmul(rows)
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(lambda _: torch.equal(matmul(rows), expected), range(3000)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_use_and_drop_the_pool():
+    backend, x = choose_backend("cpu", "auto", 3), torch.randn(40, 64)
+    expected = backend.quantize(x).codes.tolist()
+    if (child := os.fork()) == 0:
+        same = backend.quantize(x).codes.tolist() == expected
+        del backend
+        gc.collect()
+        os._exit(0 if same else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("position", "sequence", "page", "problem"),
+    [
+        (16, 0, 0, "outside the page table"),
+        (-1, 0, 0, "outside the page table"),
+        (9, 0, 0, "outside the rotary table"),
+        (0, 1, 0, "sequence is outside"),
+        (0, 0, 2, "outside the cache"),
+        (0, 0, -1, "negative"),
+    ],
+)
+def test_indices_out_of_range_are_refused(position, sequence, page, problem):
+    cache = choose_backend("cpu", "auto", 1).int8_cache(CacheShape(1, 1, 32), 2, torch.ones(8, 32))
+    batch = Batch(*(torch.tensor(x, dtype=torch.int32) for x in ([position], [sequence], [[page]])))
+    with pytest.raises(ValueError, match=problem):
+        cache.write(0, torch.ones(1, 96), batch)
+
+
+def test_mismatched_shapes_are_refused():
+    with pytest.raises(ValueError, match="differ in depth"):
+        product(choose_backend("cpu", "auto", 1), torch.ones(1, 64), torch.ones(1, 128))
+
+
+def test_a_set_that_the_cpu_lacks_is_an_error(monkeypatch):
+    monkeypatch.setattr(_native, "supported", lambda: ["portable"])
+    with pytest.raises(InputError, match="cannot run the avx2 kernels; it has portable"):
+        choose_backend("cpu", "avx2", 1)
+
+
+@pytest.mark.parametrize(("device", "problem"), [("abacus", "unknown device"), ("cuda:99", "not available")])
+def test_a_missing_device_is_an_error(device, problem):
+    with pytest.raises(InputError, match=problem):
+        choose_backend(device, "reference", 1)
+
+
+def test_without_the_extension_only_the_reference_runs_and_only_on_request(tiny_model):
+    script = f"""
+import sys
+sys.modules["recaption.kernels._native"] = None
+from recaption import EngineArgs, LLMEngine, RecaptionError
+print(LLMEngine(EngineArgs({str(tiny_model)!r}, kernels="reference")).describe())
+try:
+    LLMEngine(EngineArgs({str(tiny_model)!r}))
+except RecaptionError as error:
+    print(error)
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "reference (plain torch) kernels" in output
+    assert "the compiled CPU kernels are missing" in output

@@ -1,0 +1,62 @@
+import shutil
+
+import huggingface_hub
+import pytest
+
+from recaption import EngineArgs
+from recaption.engine.identity import identify_model
+from recaption.errors import InputError
+from recaption.models.files import locate
+from tests.tiny import save_tiny_model
+
+
+def identity(folder, **options):
+    return identify_model(EngineArgs(str(folder), **options))
+
+
+def test_a_model_is_known_by_its_files_not_its_path(tiny_model, tmp_path):
+    copy = shutil.copytree(tiny_model, tmp_path / "a copy")
+    (copy / "README.md").write_text("notes")
+    assert identity(copy, threads=1, max_num_seqs=3, precision="w8a8", quant_path=str(copy)) == identity(
+        tiny_model
+    )
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"rms_norm_eps": 1e-3}, {"chat_template": "{{ messages }}"}])
+def test_other_weights_config_or_template_are_another_model(tiny_model, tmp_path, change):
+    save_tiny_model(tmp_path, **change)
+    assert identity(tmp_path).fingerprint != identity(tiny_model).fingerprint
+
+
+def test_the_float_type_is_part_of_an_unquantized_precision(tiny_model):
+    assert identity(tiny_model, precision="w16a16", dtype="float").precision == "w16a16/float32"
+    assert identity(tiny_model, dtype="float").precision == "w8a8kv8"
+
+
+@pytest.fixture
+def unreachable_hub(monkeypatch):
+    def refuse(*_, **__):
+        raise ConnectionError("no route\nand more")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+
+
+@pytest.mark.usefixtures("unreachable_hub")
+def test_a_cached_model_needs_no_hub_but_a_partial_one_does(tiny_model, tmp_path):
+    repository, commit = tmp_path / "models--org--name", "a" * 40
+    snapshot = shutil.copytree(tiny_model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    assert locate("org/name", cache=str(tmp_path), weights=True) == snapshot
+    (snapshot / "model.safetensors").unlink()
+    assert locate("org/name", cache=str(tmp_path), weights=False) == snapshot
+    with pytest.raises(InputError, match=r"org/name is not a folder, and could not be downloaded: no route$"):
+        locate("org/name", cache=str(tmp_path), weights=True)
+
+
+@pytest.mark.usefixtures("unreachable_hub")
+def test_a_wrong_path_is_named(tiny_model):
+    with pytest.raises(InputError, match="does not exist"):
+        locate(str(tiny_model / "absent"), weights=True)
+    with pytest.raises(InputError, match="give the folder"):
+        locate(str(tiny_model / "config.json"), weights=True)
