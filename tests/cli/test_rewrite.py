@@ -106,6 +106,14 @@ class TestBadInput:
         assert [row["reason"] for row in folder.failures().values()] == [*rows, "empty", "invalid_unicode"]
         assert [folder.rewrite("--max-failed", share).code for share in (0.88, 0.89)] == [3, 0]
 
+    def test_the_log_shows_the_first_row_of_each_reason(self, folder):
+        folder.write({"0": None, "1": None, "2": "MUTE"})
+        warnings = [line for line in folder.rewrite().err.splitlines() if "warning" in line]
+        assert [line.removeprefix("recaption: warning: ") for line in warnings] == [
+            "a.json '0' is the first row to fail as null: the caption is null",
+            "a.json '2' is the first row to fail as empty: the model wrote nothing",
+        ]
+
     def test_no_checks_keeps_a_cut_off_answer(self, folder):
         folder.write({"0": "RAMBLE"})
         assert (folder.rewrite("--no-checks").code, folder.column()) == (0, folder.expected())

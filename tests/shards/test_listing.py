@@ -61,6 +61,7 @@ def test_an_info_file_gives_the_order_and_is_matched_by_name(tmp_path):
         ([], "not a wids index"),
         (["a.tar"], "entry 0 needs"),
         ([{"url": "a.tar"}], "entry 0 needs"),
+        ([{"url": "a.tar", "nsamples": 4.5}], "entry 0 needs"),
         ([{"url": "..", "nsamples": 1}], "entry 0 needs"),
         ([{"url": "x/a.tar", "nsamples": 1}, {"url": "y/a.tar", "nsamples": 1}], "a.json 2 times"),
     ],
@@ -68,6 +69,14 @@ def test_an_info_file_gives_the_order_and_is_matched_by_name(tmp_path):
 def test_a_bad_info_file_is_named(tmp_path, shardlist, message):
     with pytest.raises(InputError, match=message):
         find_shards(tmp_path, info(tmp_path, shardlist))
+
+
+@pytest.mark.parametrize("count", [4, 4.0, "4"])
+def test_a_sample_count_may_be_spelled_as_data_frames_do(tmp_path, count):
+    assert (
+        find_shards(tmp_path, info(tmp_path, [{"url": "a.tar", "nsamples": count}])).shards[0].expected_rows
+        == 4
+    )
 
 
 def test_no_shards_is_an_error(tmp_path):

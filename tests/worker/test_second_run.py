@@ -180,6 +180,17 @@ class TestChangedSettings:
         assert (folder.rewrite(*overwrite).loads, folder.files()) == (0, files)
         assert folder.rewrite().code == 2
 
+    def test_without_overwrite_other_text_is_done_and_status_follows_the_latest_worker(self, folder):
+        folder.write(6)
+        folder.rewrite()
+        folder.rewrite("--prompt", "B", "--overwrite", generator=stopping_at(2))
+        plain = folder.rewrite("--prompt", "B")
+        assert (plain.code, plain.loads, folder.status().code) == (0, 0, 0)
+        assert "4 rows, for --overwrite to redo" in plain.out
+        folder.rewrite("--prompt", "B", "--overwrite")
+        folder.restore()
+        assert folder.column() == folder.expected()
+
     def test_a_row_that_fails_under_overwrite_loses_its_text_to_the_undo_file(self, folder):
         folder.write({"0": "PICKY"})
         folder.rewrite()

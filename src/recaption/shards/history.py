@@ -60,7 +60,9 @@ class History:
     def __init__(self, folder: Path, field: str) -> None:
         self.field = field
         self._path = _settings_folder(folder) / f"{stored.field_stem(field)}.settings"
-        self.runs = self._load()
+        self.runs: list[Run] = []
+        self.overwriting = False  # Whether the latest worker had --overwrite: `status` counts as it would.
+        self._load()
 
     @classmethod
     def of_all_fields(cls, folder: Path) -> list["History"]:
@@ -95,6 +97,7 @@ class History:
         """Return the last run if this worker continues it, or else start one."""
         with self._editing():
             retry_only = self.admit(settings, overwrite=overwrite, retry_failed=retry_failed)
+            self.overwriting = overwrite
             last = self.runs[-1] if self.runs else None
             if last and not last.undone and last.settings == settings and (last.overwrite or not overwrite):
                 return last
@@ -102,29 +105,39 @@ class History:
             self.runs.append(Run(len(self.runs) + 1, settings, model_name, started, overwrite, retry_only))
         return self.runs[-1]
 
+    def end_overwriting(self) -> None:
+        with self._editing():
+            self.overwriting = False
+
     def mark_undone(self, numbers: range) -> None:
         with self._editing():
+            self.overwriting = False
             self.runs = [replace(run, undone=run.undone or run.number in numbers) for run in self.runs]
 
     @contextmanager
     def _editing(self) -> Iterator[None]:
         lock = disk.lock(self._path.with_suffix(".lock"), _LOCK_SECONDS)
         try:
-            before = self._load()
-            self.runs = list(before)
+            self._load()
+            before = self._encode()
             yield
-            if self.runs != before:
-                content = {"field": self.field, "runs": [asdict(run) for run in self.runs]}
-                disk.replace(self._path, stored.encode(content, indent=2), via=self._path.with_suffix(".tmp"))
+            if (after := self._encode()) != before:
+                disk.replace(self._path, after, via=self._path.with_suffix(".tmp"))
         finally:
             lock.release()
 
-    def _load(self) -> list[Run]:
-        if (data := disk.read(self._path)) is None:
-            return []
-        with stored.decoding(self._path):
-            runs = stored.decode(data, self._path)["runs"]
-            return [Run(**run | {"settings": Settings(**run["settings"])}) for run in runs]
+    def _encode(self) -> bytes:
+        runs = [asdict(run) for run in self.runs]
+        return stored.encode({"field": self.field, "overwriting": self.overwriting, "runs": runs}, indent=2)
+
+    def _load(self) -> None:
+        if (data := disk.read(self._path)) is not None:
+            with stored.decoding(self._path):
+                content = stored.decode(data, self._path)
+                self.overwriting = content["overwriting"]
+                self.runs = [
+                    Run(**run | {"settings": Settings(**run["settings"])}) for run in content["runs"]
+                ]
 
 
 def _settings_folder(folder: Path) -> Path:

@@ -14,6 +14,7 @@ from recaption.shards.shard import Shard
 
 _INDEX_ENDINGS = ("_info.json", "_stats.json")
 _WIDS_MARK = re.compile(r'"wids_version"\s*:\s*\d|"shardlist"\s*:\s*\[')
+_WHOLE_NUMBER = re.compile(r"([0-9]{1,18})(\.0*)?")  # Data frames write 4 as 4.0, or as "4".
 _HEAD_BYTES = 1 << 14
 
 
@@ -91,13 +92,12 @@ def _read_info(path: Path) -> dict[str, int]:
         raise InputError(f'{path} is not a wids index: it has no shards in a "shardlist"')
     listed = []
     for index, entry in enumerate(entries):
-        match entry:
-            case {"url": str(url), "nsamples": int(count)} if (
-                count >= 0 and url.strip("/.") and "\0" not in url
-            ):
-                listed.append((_json_name(PurePosixPath(url).name), count))
-            case _:
-                raise InputError(f'{path}: entry {index} needs a "url" and a whole number of "nsamples"')
+        fields = entry if isinstance(entry, dict) else {}
+        name = PurePosixPath(url).name if isinstance(url := fields.get("url"), str) else ""
+        count = _WHOLE_NUMBER.fullmatch(str(fields.get("nsamples")))
+        if not name.strip(".") or not name.isprintable() or not count:
+            raise InputError(f'{path}: entry {index} needs a "url" and a whole number of "nsamples"')
+        listed.append((_json_name(name), int(count[1])))
     [(name, times)] = Counter(name for name, _ in listed).most_common(1)
     if times > 1:
         raise InputError(f"{path} lists {name} {times} times")

@@ -61,6 +61,7 @@ class Job:
         self._open: list[_OpenShard] = []
         self._unsubmitted: deque[_Row] = deque()
         self._tasks_found = self._shards_with_tasks = 0
+        self._reasons_shown: set[str] = set()
         self._report = Report()
         self.finished = 0
 
@@ -87,9 +88,17 @@ class Job:
                 self._collect()
             else:
                 self._wait_for_locks()
-        is_new = self._plan.history.settings != self._plan.settings and not self._retry_only
-        if is_new and len(self._report.failed_shards) < len(self._report.shards):
-            self._join_run()  # These are the field's settings from now on, though no row needed them.
+        self._update_history()
+
+    def _update_history(self) -> None:
+        """What `_join_run` would have stored, had a row needed the model."""
+        history, report = self._plan.history, self._report
+        if self._retry_only or len(report.failed_shards) == len(report.shards):
+            return
+        if history.settings != self._plan.settings:
+            self._join_run()
+        elif history.overwriting and not self._options.overwrite and report.tally.outdated:
+            history.end_overwriting()
 
     def _visit(self, shard: Shard) -> None:
         try:
@@ -168,6 +177,10 @@ class Job:
                 detail=result.detail,
             )
         )
+        if result.reason and result.reason not in self._reasons_shown:
+            self._reasons_shown.add(result.reason)
+            place = f"{shard.writer.shard.name} {task.key!r}"
+            logger.warning("%s is the first row to fail as %s: %s", place, result.reason, result.detail)
         self.finished += 1
         shard.unfinished -= 1
         if not shard.unfinished:

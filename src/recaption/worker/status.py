@@ -24,10 +24,10 @@ class FailedRow:
 
 
 def standing_goal(history: History) -> Goal:
-    """The goal of the field's last run. For a field that we never wrote, any text is done."""
+    """The goal of the field's latest worker. For a field that we never wrote, any text is done."""
     if (settings := history.settings) is None:
         return Goal(history.field)
-    return Goal(history.field, settings.source_field, settings.id, history.live_runs[-1].overwrite)
+    return Goal(history.field, settings.source_field, settings.id, history.overwriting)
 
 
 def survey(shards: Sequence[Shard], goal: Goal) -> Report:
