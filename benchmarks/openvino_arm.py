@@ -1,7 +1,4 @@
-"""OpenVINO GenAI's side of rewrite_workload.py. Runs in the peer's own environment.
-
-Reads one JSON job a line from stdin, and answers each with one JSON line.
-"""
+"""OpenVINO GenAI's side of rewrite_workload.py, run in its own environment: JSON in, JSON out."""
 
 import json
 import sys

@@ -47,3 +47,9 @@ def test_a_row_does_not_depend_on_its_batch(backend):
     for row in range(len(x)):
         for alone, batched in zip(backend.quantize(x[row : row + 1], norm), together, strict=True):
             assert torch.equal(alone[0], batched[row])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_rows_are_taken_as_float32(backend, dtype):
+    table, rows = torch.randn(9, 5).to(dtype), torch.tensor([8, 0, 8], dtype=torch.int32)
+    torch.testing.assert_close(backend.take_rows(table, rows), table[rows].float(), rtol=0, atol=0)

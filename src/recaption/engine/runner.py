@@ -49,4 +49,4 @@ class Runner:
             yield from self._model.head(hidden[start : start + LOGIT_ROWS]).cpu().numpy()
 
     def _tensor(self, values: ArrayLike) -> Tensor:
-        return torch.from_numpy(np.asarray(values, np.int32)).to(self._model.embeddings.device)
+        return torch.from_numpy(np.asarray(values, np.int32)).to(self._model.backend.device)

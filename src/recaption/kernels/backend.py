@@ -79,6 +79,9 @@ class Backend(Protocol):
 
     def describe(self) -> str: ...
 
+    def take_rows(self, table: Tensor, rows: Tensor) -> Tensor:
+        """`table[rows]` as float32."""
+
     def quantize(self, x: Tensor, norm: RmsNorm | None = None) -> Int8Rows:
         """Normalize, rotate, and round to -127..127 with one scale a row."""
 

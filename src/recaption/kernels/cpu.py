@@ -20,6 +20,13 @@ class CpuBackend:
     def describe(self) -> str:
         return self._description
 
+    def take_rows(self, table: Tensor, rows: Tensor) -> Tensor:
+        # In numpy, because torch would wake its own threads, which then spin on the kernels' cores.
+        if table.dtype == torch.bfloat16:
+            upper_halves = table.view(torch.uint16).numpy()[rows.numpy()]
+            return torch.from_numpy(np.left_shift(upper_halves, 16, dtype=np.uint32).view(np.float32))
+        return torch.from_numpy(table.numpy()[rows.numpy()].astype(np.float32, copy=False))
+
     def quantize(self, x: Tensor, norm: RmsNorm | None = None) -> Int8Rows:
         rows, width = x.shape
         codes = np.empty((rows, width + -width % ROTATION), np.int8)

@@ -25,6 +25,9 @@ class ReferenceBackend:
     def describe(self) -> str:
         return f"reference (plain torch) kernels on {self.device}"
 
+    def take_rows(self, table: Tensor, rows: Tensor) -> Tensor:
+        return table[rows].float()
+
     def quantize(self, x: Tensor, norm: RmsNorm | None = None) -> Int8Rows:
         x = x.to(self._wide)
         x = functional.pad(norm(x) if norm else x, (0, -x.shape[1] % ROTATION))

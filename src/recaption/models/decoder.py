@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from recaption.kernels.backend import Batch, KVCache
+from recaption.kernels.backend import Backend, Batch, KVCache
 from recaption.quant.linear import Linear
 
 
@@ -18,6 +18,7 @@ class DecoderLayer:
 
 @dataclass(frozen=True)
 class Decoder:
+    backend: Backend
     embeddings: Tensor
     layers: list[DecoderLayer]
     head: Linear
@@ -25,13 +26,14 @@ class Decoder:
 
     def forward(self, tokens: Tensor, batch: Batch, cache: KVCache, wanted: Tensor) -> Tensor:
         """Store every row's keys and values, and return the last hidden state of the `wanted` rows."""
-        hidden = self.embeddings[tokens].float()
+        take_rows = self.backend.take_rows
+        hidden = take_rows(self.embeddings, tokens)
         for index, layer in enumerate(self.layers):
             qkv = layer.qkv(hidden)
             cache.write(index, qkv, batch)
             if layer is self.layers[-1] and len(wanted) < len(hidden):
                 # Nothing reads the other rows' last state.
-                hidden, qkv, batch = hidden[wanted], qkv[wanted], batch.select(wanted)
+                hidden, qkv, batch = take_rows(hidden, wanted), take_rows(qkv, wanted), batch.select(wanted)
                 if not len(wanted):
                     break
             layer.attention_out(cache.attend(index, qkv, batch), add_to=hidden)

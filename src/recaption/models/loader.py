@@ -31,7 +31,8 @@ class DecoderLoader:
             norm=self._norm("model.norm"),
             owned=config.tied_head,
         )
-        return Decoder(embeddings, [self._layer(f"model.layers.{i}") for i in range(config.layers)], head)
+        layers = [self._layer(f"model.layers.{i}") for i in range(config.layers)]
+        return Decoder(self._backend, embeddings, layers, head)
 
     def _layer(self, prefix: str) -> DecoderLayer:
         config, read = self._config, self._checkpoint.read

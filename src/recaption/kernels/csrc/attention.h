@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kWindow = 256;  // Positions whose weighted values are summed in int32, which cannot overflow.
 constexpr int kScoreStep = kTileVectors * kLanes;
+constexpr int kFetchAhead = 2 * kPageTokens;
 constexpr float kShortLimit = 32767.0f;
 
 struct Query {
@@ -80,16 +81,19 @@ INLINE void score_keys(QueryTile& tile, int start) {
   }
 }
 
-INLINE Ints is_visible(const Query& query, int position) {
-  return lane_numbers(LaneSequence{}) < query.length - position;
-}
-
 void find_top_score(Query& query) {
-  Floats top = splat(query.scores[0]);
-  for (int at = 0; at < query.length; at += kLanes) {
-    top = larger(top, is_visible(query, at) ? load<Floats>(query.scores + at) : top);
+  const float* scores = query.scores;
+  const Floats first = splat(scores[0]);
+  Floats top = first, other = first;
+  int at = 0;
+  for (; at + 2 * kLanes <= query.length; at += 2 * kLanes) {
+    top = larger(top, load<Floats>(scores + at));
+    other = larger(other, load<Floats>(scores + at + kLanes));
   }
-  query.top_score = largest_of(top);
+  for (; at < query.length; at += kLanes) {
+    top = larger(top, lane_numbers(LaneSequence{}) < query.length - at ? load<Floats>(scores + at) : first);
+  }
+  query.top_score = largest_of(larger(top, other));
 }
 
 // Softmax numerators times value scales, as 16-bit weights, for the positions from `start` to `end`.
@@ -98,11 +102,14 @@ void weigh_window(const QueryTile& tile, Query& query, unsigned start, unsigned 
   Peak peak;
   float* scores = query.scores;
   Floats total_weight = query.total_weight, centres = query.centres;
-  for (unsigned at = start; at < end; at += kLanes) {
-    const HeadPage* page = tile.pages[at / kPageTokens];
-    const Ints visible = is_visible(query, at);
+  HeadPage* const* pages = tile.pages;
+  const float top_score = query.top_score;
+  Ints past_end = lane_numbers(LaneSequence{}) + (int(start) - query.length);
+  for (unsigned at = start; at < end; at += kLanes, past_end += kLanes) {
+    const HeadPage* page = pages[at / kPageTokens];
+    const Ints visible = past_end >> 31;
     const auto masked = [&](Floats v) { return (Floats)((Ints)v & visible); };
-    const Floats weight = masked(power_of_two(load<Floats>(scores + at) - query.top_score));
+    const Floats weight = masked(power_of_two(load<Floats>(scores + at) - top_score));
     total_weight += weight;
     centres = multiply_add(weight, masked(load<Floats>(page->value_centre + at % kPageTokens)), centres);
     const Floats scaled = weight * masked(load<Floats>(page->value_scale + at % kPageTokens));
@@ -154,7 +161,7 @@ template <int Rows>
 void attend_tile(QueryTile& tile, int64_t bytes_to_prefetch) {
   const int size = tile.head_size;
   for (int start = 0; start < tile.length; start += kScoreStep) {
-    prefetch_pages(tile, start + kScoreStep, start + 2 * kScoreStep, bytes_to_prefetch);
+    if (bytes_to_prefetch) prefetch_pages(tile, start ? start + kFetchAhead : 0, start + kFetchAhead + kScoreStep, bytes_to_prefetch);
     score_keys<Rows>(tile, start);
   }
   for (int r = 0; r < Rows; r++) find_top_score(tile.queries[r]);

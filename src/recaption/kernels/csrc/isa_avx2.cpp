@@ -17,9 +17,10 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_p
 
 INLINE Ints load_pairs(const int8_t* bytes) { return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(bytes)); }
 
+// Written out, because GCC regroups the intrinsics and then copies and spills the sums.
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
-  sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(sum));  // Stops the compiler from regrouping the sums, which spills them.
+  Ints products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
   return sum;
 }
 

@@ -26,7 +26,8 @@ INLINE float stretch(float peak, float limit) { return peak > 1e-30f ? limit / p
 
 // 2^x, to a relative error of 3e-7. x is clamped to +-64, which keeps slow denormals out of what follows.
 INLINE Floats power_of_two(Floats x) {
-  x = smaller(splat(64.0f), larger(splat(-64.0f), x));
+  const Ints magnitude = (Ints)x & 0x7fffffff;
+  x = (Floats)(((Ints)x ^ magnitude) | smaller(magnitude, (Ints)splat(64.0f)));
   const Floats shifted = x + kRounder;
   const Floats fraction = x - (shifted - kRounder);
   Floats y = splat(1.3276471e-3f);
