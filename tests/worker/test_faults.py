@@ -10,6 +10,7 @@ import shutil
 import stat
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -95,6 +96,28 @@ def takeover_through_a_link(folder):
     return folder.rewrite
 
 
+def kill_at_the_commit(command, renamed):
+    move = disk.move
+
+    def move_or_die(source, target):
+        if target.name != "a.json" or renamed:
+            move(source, target)
+        if target.name == "a.json":
+            raise Crash
+
+    with mock.patch.object(disk, "move", move_or_die), pytest.raises(Crash):
+        command()
+    return command
+
+
+def recovery_before_the_rename(folder):
+    return kill_at_the_commit(overwrite(folder), renamed=False)
+
+
+def recovery_after_the_rename(folder):
+    return kill_at_the_commit(overwrite(folder), renamed=True)
+
+
 def restore(folder):
     folder.write(2, "b.json")
     overwrite(folder)()
@@ -144,6 +167,8 @@ def use_os(monkeypatch):
         in_place,
         in_place_redo,
         takeover_through_a_link,
+        recovery_before_the_rename,
+        recovery_after_the_rename,
         restore,
         restore_unfinished_in_place,
     ],
@@ -203,21 +228,11 @@ def test_a_rename_is_synced_in_its_folder_before_the_next_step(folder, monkeypat
 
 
 @pytest.mark.parametrize("renamed", [False, True])
-def test_recovery_is_not_misled_by_an_edit_after_the_kill(folder, monkeypatch, renamed):
+def test_recovery_is_not_misled_by_an_edit_after_the_kill(folder, renamed):
     """In place, only the manifest tells a rewrite from a source."""
     folder.write(3)
-    expected, move = folder.expected(), disk.move
-
-    def die_at_the_commit(source, target):
-        if target.name != "a.json" or renamed:
-            move(source, target)
-        if target.name == "a.json":
-            raise Crash
-
-    with monkeypatch.context() as patch:
-        patch.setattr(disk, "move", die_at_the_commit)
-        with pytest.raises(Crash):
-            folder.rewrite("--output_key", SOURCE)
+    expected = folder.expected()
+    kill_at_the_commit(in_place(folder), renamed)
     folder.edit("0", "score", 1)
     assert folder.counts() == (3, 0, 0)
     assert folder.rewrite("--output_key", SOURCE).loads == 0

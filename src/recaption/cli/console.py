@@ -77,7 +77,9 @@ def _start_bar() -> "Progress":
     from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
     columns = (BarColumn(), TimeElapsedColumn(), "{task.description}")
-    bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2)
+    bar = Progress(
+        *columns, console=Console(stderr=True, soft_wrap=True), transient=True, refresh_per_second=2
+    )
     bar.add_task("")
     bar.start()
     return bar

@@ -119,7 +119,8 @@ def _print_summary(plan: Plan, report: Report, finished: int, seconds: float) ->
     tally, failed = report.tally, [shard.name for shard in report.failed_shards]
     if finished:
         print(f"Finished {plural(finished, 'row')} in {duration(seconds)}, {rate(finished / seconds)}.")
-    print(f"Field {plan.goal.field!r}, {plural(len(report.shards) - len(failed), 'shard')}, {counts(tally)}.")
+    if counted := len(report.shards) - len(failed):
+        print(f"Field {plan.goal.field!r}, {plural(counted, 'shard')}, {counts(tally)}.")
     if failed:
         print(f"{plural(len(failed), 'shard')} failed: {', '.join(failed)}")
     if tally.failed:

@@ -4,12 +4,14 @@ from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 from recaption.shards import stored
-from recaption.shards.document import Cell
+from recaption.shards.document import ABSENT, Cell
 
 
 def value_hash(value: object) -> str:
     """A digest of text. Other values are never a caption, so their kind is enough to see a change."""
-    return stored.digest(value) if isinstance(value, str) else type(value).__name__
+    if isinstance(value, str):
+        return stored.digest(value)
+    return "absent" if value is ABSENT else "null" if value is None else "other"
 
 
 @dataclass(frozen=True)
