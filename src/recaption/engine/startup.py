@@ -64,14 +64,14 @@ def load_model(args: EngineArgs) -> LoadedModel:
     spare = spare_memory(backend.device, args.gpu_memory_utilization)
     spare -= _weight_bytes(config, weight_dtype) + _activation_bytes(config, budget)
     pages_per_block = args.block_size // PAGE_TOKENS
-    block_bytes = config.cache_shape.page_bytes(kv_dtype) * pages_per_block
+    block_bytes = config.cache_shape.page_bytes(8 * kv_dtype.itemsize) * pages_per_block
     cache_config = plan_cache(args, max_model_len, block_bytes, spare)
 
     decoder = DecoderLoader(config, checkpoint, backend, weight_dtype).load()
     shape, pages = config.cache_shape, cache_config.num_blocks * pages_per_block
     rotary = config.rotary_table(max_model_len).to(backend.device)
     cache: KVCache = (
-        backend.int8_cache(shape, pages, rotary)
+        backend.quantized_cache(shape, pages, rotary, 8)
         if kv_dtype == torch.int8
         else TorchCache(shape, pages, rotary, kv_dtype)
     )

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recaption.kernels.backend import Backend, RmsNorm
+from recaption.kernels.backend import AttentionLayer, Backend, RmsNorm
 from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
 from recaption.models.decoder import Decoder, DecoderLayer
-from recaption.quant.linear import FloatLinear, Int8Linear, Linear
+from recaption.quant.linear import FloatLinear, Linear, quantized_linear
+from recaption.quant.rounding import round_weight
 
 
 class DecoderLoader:
@@ -31,10 +32,11 @@ class DecoderLoader:
             norm=self._norm("model.norm"),
             owned=config.tied_head,
         )
-        layers = [self._layer(f"model.layers.{i}") for i in range(config.layers)]
+        layers = [self._layer(i) for i in range(config.layers)]
         return Decoder(self._backend, embeddings, layers, head)
 
-    def _layer(self, prefix: str) -> DecoderLayer:
+    def _layer(self, index: int) -> DecoderLayer:
+        prefix = f"model.layers.{index}"
         config, read = self._config, self._checkpoint.read
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = config.query_heads * config.head_size, config.kv_heads * config.head_size
@@ -53,6 +55,7 @@ class DecoderLoader:
             out = self._pad_heads(out.T).T.contiguous()
         return DecoderLayer(
             qkv=self._linear(*qkv, norm=self._norm(f"{prefix}.input_layernorm")),
+            attention=AttentionLayer(index),
             attention_out=self._linear([out], out_bias),
             gate_up=self._linear(
                 *weights_and_biases(hidden, gate=inner, up=inner),
@@ -75,7 +78,8 @@ class DecoderLoader:
         device = self._backend.device
         bias = torch.cat(biases).to(device, torch.float32) if biases else None
         if self._dtype == torch.int8:
-            return Int8Linear(self._backend, weights, bias, norm, gated)
+            parts = [round_weight(self._backend, weight, 8, -1) for weight in weights]
+            return quantized_linear(self._backend, parts, bias, norm, gated)
         weight = weights[0] if owned else torch.cat(weights).to(device, self._dtype)
         return FloatLinear(weight, bias, norm, gated)
 
