@@ -15,7 +15,8 @@ nanobind_add_module(_native NOMINSIZE
 target_link_libraries(_native PRIVATE Threads::Threads)
 # A compiler left to fuse multiplies and adds may round one tile shape differently from another,
 # and a row's result would then depend on its batch.
-target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_sources(_native PRIVATE ${CSRC}/isa_avx2.cpp ${CSRC}/isa_avx512_vnni.cpp)

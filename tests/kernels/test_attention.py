@@ -1,21 +1,24 @@
 import pytest
 import torch
 
-from recaption.kernels.backend import PAGE_TOKENS, Batch, CacheShape
+from recaption.kernels.backend import PAGE_TOKENS, AttentionLayer, Batch, CacheShape, RmsNorm
 
-LAYER = 1
+pytestmark = pytest.mark.parametrize("bits", [8, 4])
 
 
 class Scene:
     """Sequences of random heads, on shuffled pages of one cache."""
 
-    def __init__(self, backend, lengths, query_heads=6, kv_heads=2, size=64):
+    def __init__(self, backend, bits, lengths, query_heads=6, kv_heads=2, size=64, **layer):
+        self.bits, self.layer = bits, AttentionLayer(1, **layer)
         self.lengths, self.heads, self.size = lengths, [query_heads, kv_heads, kv_heads], size
         width = -(-max(lengths) // PAGE_TOKENS)
         self.table = torch.randperm(len(lengths) * width, dtype=torch.int32).view(len(lengths), width)
         self.angles = torch.rand(width * PAGE_TOKENS, size // 2) * 7
         rotary = torch.cat([self.angles.cos(), self.angles.sin()], dim=1)
-        self.cache = backend.int8_cache(CacheShape(2, kv_heads, size), self.table.numel() + 1, rotary)
+        self.cache = backend.quantized_cache(
+            CacheShape(2, kv_heads, size), self.table.numel() + 1, rotary, bits
+        )
         self.qkv = [torch.randn(length, sum(self.heads) * size) + 0.3 for length in lengths]
 
     def run(self, spans):
@@ -23,14 +26,14 @@ class Scene:
         sequences = torch.tensor([s for s, start, end in spans for _ in range(start, end)], dtype=torch.int32)
         qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in spans])
         batch = Batch(positions, sequences, self.table)
-        self.cache.write(LAYER, qkv, batch)
-        return self.cache.attend(LAYER, qkv, batch)
+        self.cache.write(self.layer, qkv, batch)
+        return self.cache.attend(self.layer, qkv, batch)
 
     def run_whole(self):
         return self.run([(sequence, 0, length) for sequence, length in enumerate(self.lengths)])
 
     def expected(self, sequence):
-        """Attention in float64 on keys and values rounded to 256 levels, with RoPE as complex rotation."""
+        """Attention in float64 on keys and values as they are stored, with RoPE as complex rotation."""
         length = self.lengths[sequence]
         queries, keys, values = self.qkv[sequence].double().view(length, -1, self.size).split(self.heads, 1)
 
@@ -38,40 +41,71 @@ class Scene:
             turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * self.angles[:length, None].double())
             return torch.cat([turned.real, turned.imag], -1)
 
-        def stored(x):
-            low, high = x.aminmax(dim=-1, keepdim=True)
-            rounded = ((x - low) / (high - low) * 255).round() * (high - low) / 255 + low
-            return rounded.repeat_interleave(self.heads[0] // self.heads[1], 1)
+        width = self.size & -self.size if self.bits == 4 else 1
+        signs = [[(-1.0) ** (i & j).bit_count() for j in range(width)] for i in range(width)]
+        rotation = torch.block_diag(*[torch.tensor(signs).double() / width**0.5] * (self.size // width))
 
-        scores = torch.einsum("qhd,khd->hqk", rope(queries), stored(rope(keys))) / self.size**0.5
-        scores += torch.full((length, length), -torch.inf).triu(1)
-        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), stored(values)).flatten(1).float()
+        def stored(x):
+            x, steps = x @ rotation, 2**self.bits - 1
+            low, high = x.aminmax(dim=-1, keepdim=True)
+            return (((x - low) / (high - low) * steps).round() * (high - low) / steps + low) @ rotation
+
+        layer, group = self.layer, self.heads[0] // self.heads[1]
+        if layer.key_norm:
+            queries, keys = layer.query_norm(queries), layer.key_norm(keys)
+        centre, smoothing = (0, 1) if layer.key_centre is None else (layer.key_centre, layer.key_smoothing)
+        keys = stored((rope(keys) - centre) / smoothing) * smoothing + centre
+        scores = (
+            torch.einsum("qhd,khd->hqk", rope(queries), keys.repeat_interleave(group, 1)) / self.size**0.5
+        )
+        hidden = torch.full((length, length), -torch.inf)
+        weights = (scores + hidden.triu(1) + hidden.tril(-(layer.window or length))).softmax(-1)
+        return (
+            torch.einsum("hqk,khd->qhd", weights, stored(values).repeat_interleave(group, 1))
+            .flatten(1)
+            .float()
+        )
+
+    def check(self):
+        error = (self.run_whole() - torch.cat([self.expected(i) for i in range(len(self.lengths))])).abs()
+        # A value that lies halfway may round to the other level, which is worth up to a step.
+        assert error.max() < 8 / (2**self.bits - 1)
+        # Leaving an 8-bit cache unrounded would give 1e-3.
+        assert error.mean() < 5e-5
 
 
 @pytest.mark.parametrize(
     ("query_heads", "kv_heads", "size"),
     [(1, 1, 32), (9, 3, 64), (4, 4, 64), (7, 1, 96), (4, 1, 128), (2, 1, 256)],
 )
-def test_matches_float_attention_on_the_rounded_cache(backend, query_heads, kv_heads, size):
-    scene = Scene(backend, [1, 16, 17, 65, 530], query_heads, kv_heads, size)
-    error = (scene.run_whole() - torch.cat([scene.expected(sequence) for sequence in range(5)])).abs()
-    # A value that lies halfway may round to the other level, which is worth up to a step: 8 / 255.
-    assert error.max() < 8 / 255
-    # Leaving the cache unrounded would give 1e-3.
-    assert error.mean() < 3e-5
+def test_matches_float_attention_on_the_rounded_cache(backend, bits, query_heads, kv_heads, size):
+    Scene(backend, bits, [1, 16, 17, 65, 530], query_heads, kv_heads, size).check()
 
 
-@pytest.mark.parametrize("chunk", [1, 5, 16, 100])
-def test_chunking_and_batching_change_no_bit(backend, chunk):
-    scene = Scene(backend, [290, 290])
+@pytest.mark.parametrize("window", [1, 5, 16, 100, 300, 10**12])
+def test_sliding_windows(backend, bits, window):
+    Scene(backend, bits, [3, 340], window=window).check()
+
+
+def test_head_norms_and_key_constants(backend, bits):
+    norms = {name: RmsNorm(torch.rand(64) + 0.5, 1e-2) for name in ("query_norm", "key_norm")}
+    Scene(
+        backend, bits, [70], **norms, key_centre=torch.randn(2, 64), key_smoothing=torch.rand(2, 64) + 0.5
+    ).check()
+
+
+@pytest.mark.parametrize("window", [None, 45])
+@pytest.mark.parametrize("chunk", [1, 5, 16, 101])
+def test_chunking_and_batching_change_no_bit(backend, bits, chunk, window):
+    scene = Scene(backend, bits, [290, 290], window=window)
     whole = scene.run_whole().view(2, 290, -1)
     for start in range(0, 290, chunk):
         end = min(start + chunk, 290)
         assert torch.equal(scene.run([(1, start, end)]), whole[1, start:end])
 
 
-def test_what_a_page_held_before_is_never_seen(backend):
-    scene = Scene(backend, [48])
+def test_what_a_page_held_before_is_never_seen(backend, bits):
+    scene = Scene(backend, bits, [48])
     clean, rows = scene.run([(0, 0, 35)]), scene.qkv[0]
     scene.qkv[0] = torch.full_like(rows, torch.nan)
     assert scene.run_whole().isnan().all()
@@ -79,15 +113,15 @@ def test_what_a_page_held_before_is_never_seen(backend):
     assert torch.equal(scene.run([(0, 0, 35)]), clean)
 
 
-def test_equal_values_are_averaged_without_overflow(backend):
-    scene = Scene(backend, [1100], 1, 1, 32)
+def test_equal_values_are_averaged_without_overflow(backend, bits):
+    scene = Scene(backend, bits, [1100], 1, 1, 32)
     value = torch.tensor([-3.0, 5.0]).repeat(16)
     scene.qkv[0] = torch.cat([torch.zeros(64), value]).repeat(1100, 1)
     torch.testing.assert_close(scene.run_whole(), value.expand(1100, 32), rtol=1e-4, atol=1e-4)
 
 
-def test_a_copied_page_reads_like_its_source(backend):
-    scene = Scene(backend, [20])
+def test_a_copied_page_reads_like_its_source(backend, bits):
+    scene = Scene(backend, bits, [20])
     last = scene.run_whole()[-1:]
     spare = scene.table.numel()
     scene.cache.copy_page(int(scene.table[0, 0]), spare)

@@ -9,13 +9,14 @@ import torch
 
 from recaption.errors import InputError
 from recaption.kernels import _native
-from recaption.kernels.backend import Batch, CacheShape
+from recaption.kernels.backend import AttentionLayer, Batch, CacheShape
 from recaption.kernels.choice import choose_backend
+from recaption.quant.rounding import round_weight
 from tests.engines import NATIVE_KERNEL_SETS
 
 
 def product(backend, x, weight):
-    return backend.pack(backend.quantize(weight))(backend.quantize(x))
+    return backend.pack(round_weight(backend, weight, 8, -1).matrix)(backend.quantize(x))
 
 
 @pytest.mark.parametrize("kernels", NATIVE_KERNEL_SETS)
@@ -30,7 +31,10 @@ def test_each_set_can_be_forced_and_threads_change_nothing(kernels):
 
 def test_many_short_jobs_from_several_python_threads():
     backend = choose_backend("cpu", "auto", 4)
-    rows, matmul = backend.quantize(torch.randn(13, 64)), backend.pack(backend.quantize(torch.randn(200, 64)))
+    rows, matmul = (
+        backend.quantize(torch.randn(13, 64)),
+        backend.pack(round_weight(backend, torch.randn(200, 64), 4, -1).matrix),
+    )
     expected = matmul(rows)
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(lambda _: torch.equal(matmul(rows), expected), range(3000)))
@@ -60,10 +64,10 @@ def test_a_forked_child_can_use_and_drop_the_pool():
     ],
 )
 def test_indices_out_of_range_are_refused(position, sequence, page, problem):
-    cache = choose_backend("cpu", "auto", 1).int8_cache(CacheShape(1, 1, 32), 2, torch.ones(8, 32))
+    cache = choose_backend("cpu", "auto", 1).quantized_cache(CacheShape(1, 1, 32), 2, torch.ones(8, 32), 8)
     batch = Batch(*(torch.tensor(x, dtype=torch.int32) for x in ([position], [sequence], [[page]])))
     with pytest.raises(ValueError, match=problem):
-        cache.write(0, torch.ones(1, 96), batch)
+        cache.write(AttentionLayer(0), torch.ones(1, 96), batch)
 
 
 def test_mismatched_shapes_are_refused():

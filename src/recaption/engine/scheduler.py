@@ -142,7 +142,7 @@ class Scheduler:
         rest = sequence.tokens[start : min(start + size, sequence.first_wanted)]
         partial = self.pool.find_start(parent, rest)
         wanted: list[_BlockName] = [*keys[len(hits) : len(hits) + 1]]
-        if rest and not partial:
+        if hits and rest and not partial:  # Without hits, a shared BOS would be reason enough to wait.
             wanted.append((parent, rest[0]))
         return _Prefix(hits, partial, wanted)
 

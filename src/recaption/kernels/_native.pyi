@@ -17,6 +17,36 @@ class Epilogue(enum.Enum):
 class Batch:
     def __init__(self, positions: _Ints, sequences: _Ints, page_table: _Ints, /) -> None: ...
 
+class Format(enum.Enum):
+    INT8 = 0
+    INT4 = 1
+    FLOAT_GROUPS = 2
+
+class PackedMatrix:
+    def __init__(
+        self,
+        format: Format,
+        panels: _Codes,
+        group_size: int,
+        scales: _Floats | None,
+        offsets: _Floats | None,
+        bias: _Floats | None,
+    ) -> None: ...
+
+class CacheLayer:
+    def __init__(
+        self,
+        pages: NDArray[np.uint8],
+        rotary: _Floats,
+        bits: int,
+        window: int,
+        epsilon: float,
+        query_gain: _Floats | None,
+        key_gain: _Floats | None,
+        key_centre: _Floats | None,
+        key_smoothing: _Floats | None,
+    ) -> None: ...
+
 class Kernels:
     panel_width: int
     dot_depth: int
@@ -27,6 +57,8 @@ class Kernels:
         input: _Floats,
         gain: _Floats | None,
         epsilon: float,
+        rotated: bool,
+        order: _Ints | None,
         codes: _Codes,
         scales: _Floats,
         sums: _Ints,
@@ -36,13 +68,9 @@ class Kernels:
         codes: _Codes,
         scales: _Floats,
         sums: _Ints,
-        weights: _Codes,
-        weight_scales: _Floats,
-        bias: _Floats | None,
+        matrix: PackedMatrix,
         epilogue: Epilogue,
         output: _Floats,
     ) -> None: ...
-    def write_kv(self, qkv: _Floats, batch: Batch, rotary: _Floats, pages: NDArray[np.uint8]) -> None: ...
-    def attend(
-        self, qkv: _Floats, batch: Batch, rotary: _Floats, pages: NDArray[np.uint8], output: _Floats
-    ) -> None: ...
+    def write_kv(self, layer: CacheLayer, qkv: _Floats, batch: Batch) -> None: ...
+    def attend(self, layer: CacheLayer, qkv: _Floats, batch: Batch, output: _Floats) -> None: ...

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from recaption.kernels.matrices import Matrix
+
 ROTATION = 64
 """Width of a Hadamard block. Quantized rows are padded with zeros to a multiple of it."""
 PAGE_TOKENS = 16
@@ -20,12 +22,25 @@ class RmsNorm(NamedTuple):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.epsilon) * self.gain
 
 
-class Int8Rows(NamedTuple):
-    """Rotated rows, as `codes * scales[:, None]`, with each row's sum of codes.
+class RowFormat(NamedTuple):
+    """How a matrix wants its input quantized.
 
     The rotation is orthogonal, so activations and weights that both went through it multiply to the
     original product. It spreads outliers over 64 channels, which is what makes one scale a row enough.
     """
+
+    rotated: bool = True
+    group_size: int | None = None
+    """Columns that share a scale, 32 or 64; None for one scale a row. Groups are for FloatGroupMatrix."""
+    order: Tensor | None = None
+    """int32: the input column that each column of the matrix takes."""
+
+
+ROTATED_ROWS = RowFormat()
+
+
+class Int8Rows(NamedTuple):
+    """Rows of -127 to 127, with a scale and a sum of codes for each group: both [rows, groups]."""
 
     codes: Tensor
     scales: Tensor
@@ -51,19 +66,35 @@ class CacheShape:
     kv_heads: int
     head_size: int
 
-    def page_bytes(self, dtype: torch.dtype) -> int:
-        """The size of one page, over all layers. An int8 head carries a float scale and centre."""
-        head_bytes = self.head_size + 8 if dtype == torch.int8 else self.head_size * dtype.itemsize
+    def page_bytes(self, bits: int) -> int:
+        """The size of one page, over all layers. A quantized head carries a float scale and centre."""
+        head_bytes = self.head_size * bits // 8 + (8 if bits <= 8 else 0)
         return self.layers * 2 * self.kv_heads * PAGE_TOKENS * head_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionLayer:
+    """What differs between layers' attention. Tensors are float32."""
+
+    index: int
+    window: int | None = None
+    """A query sees only this many positions, its own included."""
+    query_norm: RmsNorm | None = None
+    key_norm: RmsNorm | None = None
+    """Norms of each head, before RoPE."""
+    key_centre: Tensor | None = None
+    key_smoothing: Tensor | None = None
+    """[KV heads, head size], both or neither. After RoPE, keys are stored as `(key - centre) / smoothing`
+    and queries are multiplied by `smoothing`, which leaves the softmax as it was."""
 
 
 class KVCache(Protocol):
     """Pages of keys and values. A `qkv` row holds all query heads, then key heads, then value heads."""
 
-    def write(self, layer: int, qkv: Tensor, batch: Batch) -> None:
+    def write(self, layer: AttentionLayer, qkv: Tensor, batch: Batch) -> None:
         """Apply RoPE to the keys, and store them and the values."""
 
-    def attend(self, layer: int, qkv: Tensor, batch: Batch) -> Tensor:
+    def attend(self, layer: AttentionLayer, qkv: Tensor, batch: Batch) -> Tensor:
         """Apply RoPE to the queries, and attend to the stored positions up to each one's own."""
 
     def copy_page(self, source: int, target: int) -> None: ...
@@ -82,11 +113,14 @@ class Backend(Protocol):
     def take_rows(self, table: Tensor, rows: Tensor) -> Tensor:
         """`table[rows]` as float32."""
 
-    def quantize(self, x: Tensor, norm: RmsNorm | None = None) -> Int8Rows:
-        """Normalize, rotate, and round to -127..127 with one scale a row."""
+    def quantize(self, x: Tensor, norm: RmsNorm | None = None, form: RowFormat = ROTATED_ROWS) -> Int8Rows:
+        """Normalize, reorder, pad, rotate and round."""
 
-    def pack(self, weight: Int8Rows, bias: Tensor | None = None, gated: bool = False) -> Int8Matmul:
-        """Lay a weight out for this back end. A gated one stacks gate on up, and gives `silu(gate) * up`."""
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, gated: bool = False) -> Int8Matmul:
+        """Lay a matrix out for this back end. A gated one stacks gate on up, and gives `silu(gate) * up`."""
 
-    def int8_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> KVCache:
-        """`rotary` has one row a position: the cosines of RoPE's angles, then their sines."""
+    def quantized_cache(self, shape: CacheShape, pages: int, rotary: Tensor, bits: int) -> KVCache:
+        """A cache of 8 or 4 bits. At 4, each head is rotated before it is rounded.
+
+        `rotary` has one row a position: the cosines of RoPE's angles, then their sines.
+        """

@@ -1,4 +1,4 @@
-"""The native CPU back end: packs weights for the C++ kernels, and hands them arrays."""
+"""The native CPU back end: hands tensors to the C++ kernels."""
 
 import numpy as np
 import torch
@@ -6,8 +6,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from recaption.kernels import _native
-from recaption.kernels.backend import ROTATION, Batch, CacheShape, Int8Matmul, Int8Rows, KVCache, RmsNorm
+from recaption.kernels.backend import (
+    ROTATED_ROWS,
+    ROTATION,
+    AttentionLayer,
+    Batch,
+    CacheShape,
+    Int8Matmul,
+    Int8Rows,
+    KVCache,
+    RmsNorm,
+    RowFormat,
+)
+from recaption.kernels.matrices import Matrix
 from recaption.kernels.memory import Arena, untouched_bytes
+from recaption.kernels.panels import pack_panels
 
 
 class CpuBackend:
@@ -27,89 +40,89 @@ class CpuBackend:
             return torch.from_numpy(np.left_shift(upper_halves, 16, dtype=np.uint32).view(np.float32))
         return torch.from_numpy(table.numpy()[rows.numpy()].astype(np.float32, copy=False))
 
-    def quantize(self, x: Tensor, norm: RmsNorm | None = None) -> Int8Rows:
+    def quantize(self, x: Tensor, norm: RmsNorm | None = None, form: RowFormat = ROTATED_ROWS) -> Int8Rows:
         rows, width = x.shape
-        codes = np.empty((rows, width + -width % ROTATION), np.int8)
-        scales, sums = np.empty(rows, np.float32), np.empty(rows, np.int32)
+        depth = width + -width % ROTATION
+        groups = rows, depth // (form.group_size or depth)
+        codes, scales, sums = (
+            np.empty((rows, depth), np.int8),
+            np.empty(groups, np.float32),
+            np.empty(groups, np.int32),
+        )
         gain, epsilon = (norm.gain.numpy(), norm.epsilon) if norm else (None, 0.0)
-        self._kernels.quantize(x.numpy(), gain, epsilon, codes, scales, sums)
+        order = None if form.order is None else form.order.numpy()
+        self._kernels.quantize(x.numpy(), gain, epsilon, form.rotated, order, codes, scales, sums)
         return Int8Rows(torch.from_numpy(codes), torch.from_numpy(scales), torch.from_numpy(sums))
 
-    def pack(self, weight: Int8Rows, bias: Tensor | None = None, gated: bool = False) -> Int8Matmul:
-        return _PackedWeight(self._kernels, self._arena, weight, bias, gated)
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, gated: bool = False) -> Int8Matmul:
+        kernels, packed = self._kernels, pack_panels(self._kernels, self._arena, matrix, bias, gated)
+        columns = len(matrix.codes) // (2 if gated else 1)
+        unless_added = _native.Epilogue.GATE if gated else _native.Epilogue.STORE
 
-    def int8_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> KVCache:
-        return _Int8Cache(self._kernels, shape, pages, rotary)
-
-
-class _PackedWeight:
-    """A weight in the panels of csrc/kernels.h."""
-
-    def __init__(
-        self, kernels: _native.Kernels, arena: Arena, weight: Int8Rows, bias: Tensor | None, gated: bool
-    ) -> None:
-        self._kernels = kernels
-        self._epilogue = _native.Epilogue.GATE if gated else _native.Epilogue.STORE
-        parts = 2 if gated else 1
-        self._columns = len(weight.codes) // parts
-        part_width = kernels.panel_width // parts
-        # The last panel is filled up with copies of the last channel, whose results are dropped.
-        columns = np.arange(self._columns + -self._columns % part_width).clip(max=self._columns - 1)
-        channels = np.hstack(
-            [columns.reshape(-1, part_width) + part * self._columns for part in range(parts)]
-        )
-        self._scales = weight.scales.numpy()[channels.ravel()]
-        self._bias = None if bias is None else bias.numpy()[channels.ravel()]
-
-        lanes = weight.codes.numpy().view(f"u{kernels.dot_depth}")
-        panels = arena.take(channels.size * weight.codes.shape[1]).reshape(len(channels), -1)
-        for panel, its_channels in zip(panels, channels, strict=True):
-            panel.view(lanes.dtype).reshape(-1, kernels.panel_width)[:] = lanes[its_channels].T
-        if kernels.weight_offset:
-            panels += np.uint8(kernels.weight_offset)
-        self._panels = panels.view(np.int8)
-
-    def __call__(self, rows: Int8Rows, add_to: Tensor | None = None) -> Tensor:
-        if add_to is None:
-            output, epilogue = (
-                torch.empty(len(rows.codes), self._columns, dtype=torch.float32),
-                self._epilogue,
+        def matmul(rows: Int8Rows, add_to: Tensor | None = None) -> Tensor:
+            if add_to is None:
+                output, epilogue = (
+                    torch.empty(rows.codes.shape[0], columns, dtype=torch.float32),
+                    unless_added,
+                )
+            else:
+                output, epilogue = add_to, _native.Epilogue.ADD
+            kernels.matmul(
+                rows.codes.numpy(), rows.scales.numpy(), rows.sums.numpy(), packed, epilogue, output.numpy()
             )
-        else:
-            output, epilogue = add_to, _native.Epilogue.ADD
-        codes, scales, sums = rows.codes.numpy(), rows.scales.numpy(), rows.sums.numpy()
-        self._kernels.matmul(
-            codes, scales, sums, self._panels, self._scales, self._bias, epilogue, output.numpy()
-        )
-        return output
+            return output
+
+        return matmul
+
+    def quantized_cache(self, shape: CacheShape, pages: int, rotary: Tensor, bits: int) -> KVCache:
+        return _QuantizedCache(self._kernels, shape, pages, rotary, bits)
 
 
-class _Int8Cache:
+class _QuantizedCache:
     """A page is contiguous over all layers, so memory is touched in the order that pages are used."""
 
-    def __init__(self, kernels: _native.Kernels, shape: CacheShape, pages: int, rotary: Tensor) -> None:
-        self._kernels = kernels
+    def __init__(
+        self, kernels: _native.Kernels, shape: CacheShape, pages: int, rotary: Tensor, bits: int
+    ) -> None:
+        self._kernels, self._shape, self._bits = kernels, shape, bits
         self._rotary: NDArray[np.float32] = rotary.numpy()
-        self._kv_width = 2 * shape.kv_heads * shape.head_size
-        page_bytes = shape.page_bytes(torch.int8)
+        page_bytes = shape.page_bytes(bits)
         # An odd number of cache lines apart, one head's pages do not compete for the same cache sets.
         stride = page_bytes | 64
-        self._pages = untouched_bytes(pages * stride).reshape(pages, stride)[:, :page_bytes]
-        self._layers = list(self._pages.reshape(pages, shape.layers, shape.kv_heads, -1).swapaxes(0, 1))
+        memory = untouched_bytes(pages * stride).reshape(pages, stride)
+        self._pages = memory[:, :page_bytes].reshape(pages, shape.layers, shape.kv_heads, -1)
+        self._layers: dict[AttentionLayer, _native.CacheLayer] = {}
         self._checked: tuple[Batch, _native.Batch] | None = None
 
-    def write(self, layer: int, qkv: Tensor, batch: Batch) -> None:
-        self._kernels.write_kv(qkv.numpy(), self._native_batch(batch), self._rotary, self._layers[layer])
+    def write(self, layer: AttentionLayer, qkv: Tensor, batch: Batch) -> None:
+        self._kernels.write_kv(self._native_layer(layer), qkv.numpy(), self._native_batch(batch))
 
-    def attend(self, layer: int, qkv: Tensor, batch: Batch) -> Tensor:
-        output = torch.empty(len(qkv), qkv.shape[1] - self._kv_width, dtype=torch.float32)
+    def attend(self, layer: AttentionLayer, qkv: Tensor, batch: Batch) -> Tensor:
+        rows, width = qkv.shape
+        output = torch.empty(
+            rows, width - 2 * self._shape.kv_heads * self._shape.head_size, dtype=torch.float32
+        )
         self._kernels.attend(
-            qkv.numpy(), self._native_batch(batch), self._rotary, self._layers[layer], output.numpy()
+            self._native_layer(layer), qkv.numpy(), self._native_batch(batch), output.numpy()
         )
         return output
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
+
+    def _native_layer(self, layer: AttentionLayer) -> _native.CacheLayer:
+        if layer not in self._layers:
+            gains = [norm.gain if norm else None for norm in (layer.query_norm, layer.key_norm)]
+            constants = (*gains, layer.key_centre, layer.key_smoothing)
+            self._layers[layer] = _native.CacheLayer(
+                self._pages[:, layer.index],
+                self._rotary,
+                self._bits,
+                min(layer.window or len(self._rotary), len(self._rotary)),
+                layer.key_norm.epsilon if layer.key_norm else 0.0,
+                *(None if tensor is None else tensor.numpy().ravel() for tensor in constants),
+            )
+        return self._layers[layer]
 
     def _native_batch(self, batch: Batch) -> _native.Batch:
         if self._checked is None or self._checked[0] is not batch:

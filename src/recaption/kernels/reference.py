@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recaption.kernels.backend import ROTATION, CacheShape, Int8Matmul, Int8Rows, KVCache, RmsNorm
+from recaption.kernels.backend import (
+    ROTATED_ROWS,
+    CacheShape,
+    Int8Matmul,
+    Int8Rows,
+    KVCache,
+    RmsNorm,
+    RowFormat,
+)
+from recaption.kernels.hadamard import pad_columns, rotate
+from recaption.kernels.matrices import FloatGroupMatrix, Int4Matrix, Matrix, spread
 from recaption.kernels.torch_cache import TorchCache, widest_float
 
 # float32 adds this many int8 products exactly, and unlike an integer matmul it runs everywhere.
@@ -19,8 +29,6 @@ class ReferenceBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._wide = widest_float(device)
-        step = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=self._wide, device=device)
-        self._hadamard = functools.reduce(torch.kron, [step] * (ROTATION.bit_length() - 1)) / ROTATION**0.5
 
     def describe(self) -> str:
         return f"reference (plain torch) kernels on {self.device}"
@@ -28,27 +36,43 @@ class ReferenceBackend:
     def take_rows(self, table: Tensor, rows: Tensor) -> Tensor:
         return table[rows].float()
 
-    def quantize(self, x: Tensor, norm: RmsNorm | None = None) -> Int8Rows:
-        x = x.to(self._wide)
-        x = functional.pad(norm(x) if norm else x, (0, -x.shape[1] % ROTATION))
-        rotated = (x.unflatten(1, (-1, ROTATION)) @ self._hadamard).flatten(1).float()
-        scales = rotated.abs().amax(1) / 127
-        codes = (rotated / scales[:, None]).nan_to_num(0, 0, 0).round().to(torch.int8)
-        return Int8Rows(codes, scales, codes.sum(1, dtype=torch.int32))
+    def quantize(self, x: Tensor, norm: RmsNorm | None = None, form: RowFormat = ROTATED_ROWS) -> Int8Rows:
+        x = norm(x.to(self._wide)) if norm else x.to(self._wide)
+        x = x if form.order is None else x[:, form.order]
+        x = (rotate(x) if form.rotated else pad_columns(x)).float()
+        groups = x.unflatten(1, (-1, form.group_size or x.shape[1]))
+        scales = groups.abs().amax(2) / 127
+        codes = (groups / scales[:, :, None]).nan_to_num(0, 0, 0).round().to(torch.int8)
+        return Int8Rows(codes.flatten(1), scales, codes.sum(2, dtype=torch.int32))
 
-    def pack(self, weight: Int8Rows, bias: Tensor | None = None, gated: bool = False) -> Int8Matmul:
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, gated: bool = False) -> Int8Matmul:
         def matmul(rows: Int8Rows, add_to: Tensor | None = None) -> Tensor:
-            slices = zip(rows.codes.split(_EXACT_DEPTH, 1), weight.codes.split(_EXACT_DEPTH, 1), strict=True)
-            sums = functools.reduce(torch.add, ((a.float() @ b.float().T).int() for a, b in slices))
-            y = sums.float() * (rows.scales[:, None] * weight.scales)
+            y = self._multiply(rows, matrix)
             if bias is not None:
                 y += bias
             if gated:
-                gate, up = y.to(self._wide).chunk(2, dim=1)
-                y = (functional.silu(gate) * up).float()
+                y = gate(y)
             return y if add_to is None else add_to.add_(y)
 
         return matmul
 
-    def int8_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> KVCache:
-        return TorchCache(shape, pages, rotary, torch.int8)
+    def quantized_cache(self, shape: CacheShape, pages: int, rotary: Tensor, bits: int) -> KVCache:
+        return TorchCache(shape, pages, rotary, torch.uint8, bits)
+
+    def _multiply(self, rows: Int8Rows, matrix: Matrix) -> Tensor:
+        if isinstance(matrix, FloatGroupMatrix):
+            depth = rows.codes.shape[1]
+            x = rows.codes * spread(rows.scales.to(self._wide), depth // rows.scales.shape[1], depth)
+            return (x @ matrix.dequantize().to(self._wide).T).float()
+        if isinstance(matrix, Int4Matrix):
+            matrix = matrix.to_int8()
+        slices = zip(rows.codes.split(_EXACT_DEPTH, 1), matrix.codes.split(_EXACT_DEPTH, 1), strict=True)
+        sums = functools.reduce(torch.add, ((a.float() @ b.float().T).int() for a, b in slices))
+        y = sums.float() * (rows.scales * matrix.scales)
+        return y if matrix.offsets is None else y + rows.sums * rows.scales * matrix.offsets
+
+
+def gate(stacked: Tensor) -> Tensor:
+    """`silu(gate) * up`, wide enough that a row's result does not depend on how torch vectorizes it."""
+    gates, ups = stacked.to(widest_float(stacked.device)).chunk(2, dim=1)
+    return (functional.silu(gates) * ups).float()

@@ -1,4 +1,4 @@
-"""A paged KV cache in plain torch: floats for the unquantized baseline, int8 for the reference."""
+"""A paged KV cache in plain torch: floats for the unquantized baseline, codes for the reference."""
 
 import math
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recaption.kernels.backend import PAGE_TOKENS, Batch, CacheShape
+from recaption.kernels.backend import PAGE_TOKENS, AttentionLayer, Batch, CacheShape, RmsNorm
+from recaption.kernels.hadamard import rotate_heads
 from recaption.kernels.memory import untouched_bytes
 
 
@@ -20,62 +21,93 @@ def _allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     return torch.from_numpy(untouched_bytes(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
 
-class TorchCache:
-    def __init__(self, shape: CacheShape, pages: int, rotary: Tensor, dtype: torch.dtype) -> None:
-        self._shape, self._rotary = shape, rotary
-        quantized = dtype == torch.int8
-        self._compute = widest_float(rotary.device) if quantized else torch.float32
-        slots = (pages, shape.layers, PAGE_TOKENS, 2 * shape.kv_heads)
-        self._entries = _allocate((*slots, shape.head_size), dtype, rotary.device)
-        self._scale_and_centre = _allocate((*slots, 2), torch.float32, rotary.device) if quantized else None
+def apply_rotary(heads: Tensor, rotary: Tensor) -> Tensor:
+    """RoPE on [..., rows, heads, size], given each row's line of the rotary table."""
+    cosine, sine = rotary[:, None].chunk(2, dim=-1)
+    a, b = heads.chunk(2, dim=-1)
+    return torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
 
-    def write(self, layer: int, qkv: Tensor, batch: Batch) -> None:
+
+def visible(positions: Tensor, length: int, window: int | None) -> Tensor:
+    """[rows, length]: which positions each row attends to."""
+    distances = positions[:, None] - torch.arange(length, device=positions.device)
+    return (distances >= 0) & (distances < (window or length))
+
+
+class TorchCache:
+    """Holds floats of `dtype`, or with `bits`, codes in bytes."""
+
+    def __init__(
+        self, shape: CacheShape, pages: int, rotary: Tensor, dtype: torch.dtype, bits: int | None = None
+    ) -> None:
+        self._shape, self._rotary, self._bits = shape, rotary, bits
+        self._compute = widest_float(rotary.device) if bits else torch.float32
+        slots = (pages, shape.layers, PAGE_TOKENS, 2 * shape.kv_heads)
+        self._entries = _allocate((*slots, shape.head_size * (bits or 8) // 8), dtype, rotary.device)
+        self._scale_and_least = _allocate((*slots, 2), torch.float32, rotary.device) if bits else None
+
+    def write(self, layer: AttentionLayer, qkv: Tensor, batch: Batch) -> None:
         _, keys, values = self._split(qkv)
-        entries = torch.cat([self._apply_rotary(keys, batch), values], dim=1)
+        keys = self._position(keys, layer.key_norm, batch)
+        if layer.key_centre is not None and layer.key_smoothing is not None:
+            keys = (keys - layer.key_centre) / layer.key_smoothing
+        entries = self._rotate(torch.cat([keys, values], dim=1)).float()
         pages = batch.page_table[batch.sequences, batch.positions // PAGE_TOKENS]
-        slots = pages, layer, batch.positions % PAGE_TOKENS
-        if self._scale_and_centre is not None:
+        slots = pages, layer.index, batch.positions % PAGE_TOKENS
+        if self._bits and self._scale_and_least is not None:
             least, most = entries.aminmax(dim=-1, keepdim=True)
-            scale = (most - least) / 255
-            self._scale_and_centre[slots] = torch.cat([scale, least + 128 * scale], dim=-1)
-            entries = ((entries - least) / scale).nan_to_num(0, 0, 0).round() - 128
+            scale = (most - least) / (2**self._bits - 1)
+            self._scale_and_least[slots] = torch.cat([scale, least], dim=-1)
+            entries = ((entries - least) / scale).nan_to_num(0, 0, 0).round()
+        if self._bits == 4:
+            entries = entries[..., 0::2] + 16 * entries[..., 1::2]
         self._entries[slots] = entries.to(self._entries.dtype)
 
-    def attend(self, layer: int, qkv: Tensor, batch: Batch) -> Tensor:
-        queries = self._apply_rotary(self._split(qkv)[0], batch).to(self._compute)
-        sequences, counts = batch.sequences.unique_consecutive(return_counts=True)
-        runs = zip(
-            sequences, queries.split(counts.tolist()), batch.positions.split(counts.tolist()), strict=True
-        )
-        outputs = []
-        for sequence, its_queries, positions in runs:
-            length = int(positions.max()) + 1
-            keys, values = self._read(layer, batch.page_table[sequence], length).transpose(0, 1).chunk(2)
-            visible = torch.arange(length, device=qkv.device) <= positions[:, None]
-            output = functional.scaled_dot_product_attention(
-                its_queries.transpose(0, 1)[None], keys[None], values[None], visible, enable_gqa=True
+    def attend(self, layer: AttentionLayer, qkv: Tensor, batch: Batch) -> Tensor:
+        queries = self._position(self._split(qkv)[0], layer.query_norm, batch)
+        if layer.key_smoothing is not None:
+            queries = queries * layer.key_smoothing.repeat_interleave(
+                queries.shape[1] // self._shape.kv_heads, 0
             )
-            outputs.append(output[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs).float()
+        sequences, counts = batch.sequences.unique_consecutive(return_counts=True)
+        sizes = counts.tolist()
+        outputs = []
+        for sequence, its_queries, positions in zip(
+            sequences, self._rotate(queries).split(sizes), batch.positions.split(sizes), strict=True
+        ):
+            length = int(positions.max()) + 1
+            keys, values = (
+                self._read(layer.index, batch.page_table[sequence], length).transpose(0, 1).chunk(2)
+            )
+            mask = visible(positions, length, layer.window)
+            output = functional.scaled_dot_product_attention(
+                its_queries.transpose(0, 1)[None], keys[None], values[None], mask, enable_gqa=True
+            )
+            outputs.append(output[0].transpose(0, 1))
+        return self._rotate(torch.cat(outputs)).flatten(1).float()
 
     def copy_page(self, source: int, target: int) -> None:
         self._entries[target] = self._entries[source]
-        if self._scale_and_centre is not None:
-            self._scale_and_centre[target] = self._scale_and_centre[source]
+        if self._scale_and_least is not None:
+            self._scale_and_least[target] = self._scale_and_least[source]
 
     def _read(self, layer: int, page_table: Tensor, length: int) -> Tensor:
         pages = page_table[: math.ceil(length / PAGE_TOKENS)]
-        entries = self._entries[pages, layer].flatten(0, 1)[:length].to(self._compute)
-        if self._scale_and_centre is None:
-            return entries
-        scale, centre = self._scale_and_centre[pages, layer].flatten(0, 1)[:length].chunk(2, dim=-1)
-        return entries * scale + centre
+        entries = self._entries[pages, layer].flatten(0, 1)[:length]
+        if self._bits == 4:
+            entries = torch.stack([entries & 15, entries >> 4], dim=-1).flatten(-2)
+        if self._scale_and_least is None:
+            return entries.to(self._compute)
+        scale, least = self._scale_and_least[pages, layer].flatten(0, 1)[:length].chunk(2, dim=-1)
+        return entries.to(self._compute) * scale + least
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        heads, count = qkv.unflatten(1, (-1, self._shape.head_size)), self._shape.kv_heads
+        heads = qkv.to(self._compute).unflatten(1, (-1, self._shape.head_size))
+        count = self._shape.kv_heads
         return heads[:, : -2 * count], heads[:, -2 * count : -count], heads[:, -count:]
 
-    def _apply_rotary(self, heads: Tensor, batch: Batch) -> Tensor:
-        cosine, sine = self._rotary[batch.positions, None].chunk(2, dim=-1)
-        a, b = heads.chunk(2, dim=-1)
-        return torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
+    def _position(self, heads: Tensor, norm: RmsNorm | None, batch: Batch) -> Tensor:
+        return apply_rotary(norm(heads) if norm else heads, self._rotary[batch.positions])
+
+    def _rotate(self, heads: Tensor) -> Tensor:
+        return rotate_heads(heads) if self._bits == 4 else heads

@@ -1,5 +1,5 @@
-// Causal attention straight from the int8 pages. Queries and attention weights are rounded to 16 bits, so
-// both products are exact integer sums. Float sums run over windows fixed by position, in order. A query's
+// Causal attention straight from the quantized pages. Queries and attention weights are rounded to 16 bits, so
+// both products are exact integer sums. Float sums run over stretches fixed by position, in order. A query's
 // result therefore depends neither on the queries that share its tile, nor on prefill against decode.
 #pragma once
 
@@ -8,17 +8,17 @@
 namespace recaption {
 namespace {
 
-constexpr int kWindow = 256;  // Positions whose weighted values are summed in int32, which cannot overflow.
+constexpr int kStretch = 256;  // Positions whose weighted values are summed in int32, which cannot overflow.
 constexpr int kScoreStep = kTileVectors * kLanes;
 constexpr int kFetchAhead = 2 * kPageTokens;
 constexpr float kShortLimit = 32767.0f;
 
 struct Query {
   alignas(64) int16_t codes[kMaxHeadSize];
-  alignas(64) int16_t weights[kWindow];
+  alignas(64) int16_t weights[kStretch];
   Floats total_weight, centres;
   float scale, code_sum, top_score, weight_scale;
-  int length;
+  int first, length;  // It sees the positions from `first` up to `length`.
   float *scores, *output;
 };
 
@@ -26,13 +26,18 @@ struct Query {
 struct QueryTile {
   Query queries[kTileRows];
   HeadPage** pages;
-  int head_size, length;
+  int head_size, first, length;
 };
 
 void prepare_query(const Attention& job, int64_t row, int head, Query& query) {
   const int size = job.head_size;
   float rotated[kMaxHeadSize];
-  apply_rotary(job, row, head, rotated);
+  position_head(job, row, head, job.layer.query_gain, rotated);
+  if (job.layer.key_smoothing) {
+    const float* smoothing = job.layer.key_smoothing + head / (job.query_heads / job.kv_heads) * size;
+    for (int at = 0; at < size; at += kLanes) store(rotated + at, load<Floats>(rotated + at) * load<Floats>(smoothing + at));
+  }
+  if (job.bits == 4) rotate_head(rotated, size, rotated);
   Peak peak;
   for (int at = 0; at < size; at += kLanes) peak.see(load<Floats>(rotated + at));
   const float largest = peak.value(), factor = stretch(largest, kShortLimit);
@@ -47,11 +52,12 @@ void prepare_query(const Attention& job, int64_t row, int head, Query& query) {
   query.scale = largest * (kLog2E / kShortLimit / __builtin_sqrtf(size));
   query.code_sum = sum_of(sum);
   query.length = job.positions[row] + 1;
+  query.first = larger(0, query.length - job.layer.window);
   query.total_weight = query.centres = Floats{};
 }
 
-// Scores, in base 2, of kScoreStep positions from `start`. Those past a query's length are garbage.
-template <int Rows>
+// Scores, in base 2, of kScoreStep positions from `start`. Those that a query does not see are garbage.
+template <int Bits, int Rows>
 INLINE void score_keys(QueryTile& tile, int start) {
   HeadPage* pages[kTileVectors];
   int tokens[kTileVectors];
@@ -61,10 +67,10 @@ INLINE void score_keys(QueryTile& tile, int start) {
     tokens[v] = position % kPageTokens;
   }
   Ints sums[Rows][kTileVectors] = {};
-  for (int at = 0, size = tile.head_size; at < size; at += 2) {
+  for (uint64_t at = 0, size = tile.head_size; at < size; at += 2) {
     Ints keys[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; v++) {
-      keys[v] = load_pairs(key_codes(pages[v]) + at * kPageTokens + 2 * tokens[v]);
+      keys[v] = load_code_pairs<Bits>(key_codes(pages[v]) + (at / 2 * kPageTokens + tokens[v]) * kPairBytes<Bits>);
     }
     UNROLL for (int r = 0; r < Rows; r++) {
       const Ints query = splat(load<int32_t>(tile.queries[r].codes + at));
@@ -83,9 +89,9 @@ INLINE void score_keys(QueryTile& tile, int start) {
 
 void find_top_score(Query& query) {
   const float* scores = query.scores;
-  const Floats first = splat(scores[0]);
+  const Floats first = splat(scores[query.first]);
   Floats top = first, other = first;
-  int at = 0;
+  int at = query.first;
   for (; at + 2 * kLanes <= query.length; at += 2 * kLanes) {
     top = larger(top, load<Floats>(scores + at));
     other = larger(other, load<Floats>(scores + at + kLanes));
@@ -98,16 +104,17 @@ void find_top_score(Query& query) {
 
 // Softmax numerators times value scales, as 16-bit weights, for the positions from `start` to `end`.
 // Unwritten slots may hold anything, so they are masked off rather than multiplied by zero.
-void weigh_window(const QueryTile& tile, Query& query, unsigned start, unsigned end) {
+void weigh_stretch(const QueryTile& tile, Query& query, unsigned start, unsigned end) {
   Peak peak;
   float* scores = query.scores;
   Floats total_weight = query.total_weight, centres = query.centres;
   HeadPage* const* pages = tile.pages;
   const float top_score = query.top_score;
   Ints past_end = lane_numbers(LaneSequence{}) + (int(start) - query.length);
+  const int32_t seen = query.length - query.first;
   for (unsigned at = start; at < end; at += kLanes, past_end += kLanes) {
     const HeadPage* page = pages[at / kPageTokens];
-    const Ints visible = past_end >> 31;
+    const Ints visible = (past_end & ~(past_end + seen)) >> 31;
     const auto masked = [&](Floats v) { return (Floats)((Ints)v & visible); };
     const Floats weight = masked(power_of_two(load<Floats>(scores + at) - top_score));
     total_weight += weight;
@@ -125,17 +132,17 @@ void weigh_window(const QueryTile& tile, Query& query, unsigned start, unsigned 
   query.weight_scale = largest / kShortLimit;
 }
 
-// Adds one window's weighted values to `Vectors` vectors of each output, from `channel` on.
-template <int Rows, int Vectors>
+// Adds one stretch's weighted values to `Vectors` vectors of each output, from `channel` on.
+template <int Bits, int Rows, int Vectors>
 INLINE void add_values(QueryTile& tile, int start, int end, int channel) {
   const int size = tile.head_size;
   Ints sums[Rows][Vectors] = {};
   for (int first = start; first < end; first += kPageTokens) {
-    const int8_t* codes = value_codes(tile.pages[first / kPageTokens], size) + 2 * channel;
+    const int8_t* codes = value_codes<Bits>(tile.pages[first / kPageTokens], size) + channel * kPairBytes<Bits>;
     const int stop = smaller(first + kPageTokens, end) - start;
-    for (int at = first - start; at < stop; at += 2, codes += 2 * size) {
+    for (int at = first - start; at < stop; at += 2, codes += size * kPairBytes<Bits>) {
       Ints values[Vectors];
-      UNROLL for (int v = 0; v < Vectors; v++) values[v] = load_pairs(codes + 2 * v * kLanes);
+      UNROLL for (int v = 0; v < Vectors; v++) values[v] = load_code_pairs<Bits>(codes + v * kLanes * kPairBytes<Bits>);
       UNROLL for (int r = 0; r < Rows; r++) {
         const Ints weights = splat(load<int32_t>(tile.queries[r].weights + at));
         UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = dot_pairs(sums[r][v], values[v], weights);
@@ -157,20 +164,23 @@ INLINE void prefetch_pages(const QueryTile& tile, int start, int end, int64_t pa
   }
 }
 
-template <int Rows>
+template <int Bits, int Rows>
 void attend_tile(QueryTile& tile, int64_t bytes_to_prefetch) {
-  const int size = tile.head_size;
-  for (int start = 0; start < tile.length; start += kScoreStep) {
-    if (bytes_to_prefetch) prefetch_pages(tile, start ? start + kFetchAhead : 0, start + kFetchAhead + kScoreStep, bytes_to_prefetch);
-    score_keys<Rows>(tile, start);
+  const int size = tile.head_size, first = tile.first / kPageTokens * kPageTokens;
+  for (int start = first, fetched = first; start < tile.length; start += kScoreStep) {
+    if (bytes_to_prefetch) prefetch_pages(tile, fetched, start + kScoreStep + kFetchAhead, bytes_to_prefetch);
+    fetched = start + kScoreStep + kFetchAhead;
+    score_keys<Bits, Rows>(tile, start);
   }
   for (int r = 0; r < Rows; r++) find_top_score(tile.queries[r]);
-  for (int start = 0; start < tile.length; start += kWindow) {
-    const int end = smaller(start + kWindow, tile.length);
-    for (int r = 0; r < Rows; r++) weigh_window(tile, tile.queries[r], start, end);
+  for (int start = first, end; start < tile.length; start = end) {
+    end = smaller((start / kStretch + 1) * kStretch, tile.length);
+    for (int r = 0; r < Rows; r++) weigh_stretch(tile, tile.queries[r], start, end);
     int channel = 0;
-    for (; channel + kScoreStep <= size; channel += kScoreStep) add_values<Rows, kTileVectors>(tile, start, end, channel);
-    for (; channel < size; channel += kLanes) add_values<Rows, 1>(tile, start, end, channel);
+    for (; channel + kScoreStep <= size; channel += kScoreStep) {
+      add_values<Bits, Rows, kTileVectors>(tile, start, end, channel);
+    }
+    for (; channel < size; channel += kLanes) add_values<Bits, Rows, 1>(tile, start, end, channel);
   }
   for (int r = 0; r < Rows; r++) {
     const Query& query = tile.queries[r];
@@ -178,6 +188,7 @@ void attend_tile(QueryTile& tile, int64_t bytes_to_prefetch) {
     for (int at = 0; at < size; at += kLanes) {
       store(query.output + at, (load<Floats>(query.output + at) + centre) * share);
     }
+    if (Bits == 4) rotate_head(query.output, size, query.output);
   }
 }
 
@@ -199,9 +210,13 @@ void attend_run(const Attention& job, RowRun run, int kv_head, int64_t padded_le
       prepare_query(job, run.first + (first + r) / group, kv_head * group + (first + r) % group, tile.queries[r]);
       tile.queries[r].scores = scores + r * padded_length;
     }
+    tile.first = tile.queries[0].first;
     tile.length = tile.queries[rows - 1].length;
     const int64_t cold_bytes = first == 0 ? job.head_stride : 0;
-    with_tile_rows(rows, [&](auto count) { attend_tile<decltype(count)::value>(tile, cold_bytes); });
+    with_tile_rows(rows, [&](auto count) {
+      constexpr int kRows = decltype(count)::value;
+      (job.bits == 8 ? attend_tile<8, kRows> : attend_tile<4, kRows>)(tile, cold_bytes);
+    });
   }
 }
 

@@ -27,6 +27,18 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 INLINE Ints load_weights(const int8_t* bytes) { return load_pairs(bytes); }
 INLINE Ints dot_weights(Ints sum, Ints weights, Ints row) { return dot_pairs(sum, weights, row); }
 
+constexpr int kPartialDepth = 32;  // 16 products of a nibble and a byte fit a 16-bit sum.
+
+INLINE Ints dot_nibbles(Ints partial, Ints nibbles, Ints row) {
+  Ints products;
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(partial), "=&x"(products) : "x"(nibbles), "x"(row));
+  return partial;
+}
+
+INLINE Ints finish_partial(Ints partial) { return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1)); }
+
+INLINE Ints load_bytes(const int8_t* bytes) { return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))); }
+
 INLINE __m128i narrow(Ints v) {
   return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
 }

@@ -41,6 +41,17 @@ INLINE Ints dot_weights(Ints sum, Ints weights, Ints row) {
   return sum;
 }
 
+constexpr int kPartialDepth = 1 << 17;  // The sums are 32 bits wide already.
+
+INLINE Ints dot_nibbles(Ints partial, Ints nibbles, Ints row) { return dot_weights(partial, nibbles, row); }
+INLINE Ints finish_partial(Ints partial) { return partial; }
+
+#ifdef RECAPTION_EMULATE_AVX512  // SIMDe lacks this one.
+INLINE Ints load_bytes(const int8_t* bytes) { return __builtin_convertvector(load<Bytes>(bytes), Ints) & 255; }
+#else
+INLINE Ints load_bytes(const int8_t* bytes) { return (Ints)_mm512_cvtepu8_epi32(load<__m128i>(bytes)); }
+#endif
+
 INLINE void store_narrow(int16_t* to, Ints v) { store(to, __builtin_convertvector(v, Shorts)); }
 INLINE void store_narrow(int8_t* to, Ints v) { store(to, __builtin_convertvector(v, Bytes)); }
 

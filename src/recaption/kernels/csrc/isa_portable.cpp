@@ -18,9 +18,6 @@ typedef int16_t ShortPairs __attribute__((vector_size(4 * kLanes)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
-INLINE Ints first_of_pairs(Ints v) { return (Ints)((Unsigned)v << 16) >> 16; }
-INLINE Ints second_of_pairs(Ints v) { return v >> 16; }
-
 INLINE Ints load_pairs(const int8_t* bytes) {
   return (Ints) __builtin_convertvector(load<BytePairs>(bytes), ShortPairs);
 }
@@ -35,6 +32,17 @@ INLINE Ints dot_weights(Ints sum, Ints weights, Ints row) {
   const Ints products = (Ints)((ShortPairs)weights * (ShortPairs)row);  // Two bytes' product fits 16 bits.
   return sum + first_of_pairs(products) + second_of_pairs(products);
 }
+
+constexpr int kPartialDepth = 32;  // 16 products of a nibble and a byte fit a 16-bit sum.
+
+INLINE Ints dot_nibbles(Ints partial, Ints nibbles, Ints row) {
+  const ShortPairs w = (ShortPairs)nibbles, a = (ShortPairs)row, even = (ShortPairs)((Unsigned)row << 8) >> 8;
+  return (Ints)((ShortPairs)partial + (w & 15) * even + (w >> 8) * (a >> 8));
+}
+
+INLINE Ints finish_partial(Ints partial) { return first_of_pairs(partial) + second_of_pairs(partial); }
+
+INLINE Ints load_bytes(const int8_t* bytes) { return __builtin_convertvector(load<Bytes>(bytes), Ints) & 255; }
 
 INLINE void store_narrow(int16_t* to, Ints v) { store(to, __builtin_convertvector(v, Shorts)); }
 INLINE void store_narrow(int8_t* to, Ints v) { store(to, __builtin_convertvector(v, Bytes)); }

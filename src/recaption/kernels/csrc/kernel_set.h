@@ -4,6 +4,9 @@
 //   dot_pairs      sum + the dot product of each lane's two 16-bit values
 //   load_weights   one lane's worth of packed weights a lane
 //   dot_weights    sum + the dot product of each lane's weights and Activations
+//   dot_nibbles    partial + the dot product of each lane's four nibbles and four signed bytes
+//   finish_partial the int32 value of a partial sum over at most kPartialDepth columns
+//   load_bytes     one unsigned byte a lane
 //   store_narrow   one 8- or 16-bit integer a lane
 #pragma once
 
@@ -11,11 +14,23 @@
 // The kernels build on the helpers above.
 #include "attention.h"
 #include "kv_write.h"
-#include "matmul.h"
+#include "matmul_int4.h"
+#include "matmul_int8.h"
 #include "quantize.h"
 
 namespace recaption {
 namespace {
+
+void matmul(ThreadPool& pool, const Matmul& job) {
+  switch (job.weights.format) {
+    case Format::kInt8:
+      return matmul_int8(pool, job);
+    case Format::kInt4:
+      return matmul_int4(pool, job);
+    case Format::kFloatGroups:
+      return matmul_float_groups(pool, job);
+  }
+}
 
 constexpr KernelSet kernel_set(const char* name) {
   return {name, kPanelWidth, kDotDepth, kWeightOffset, quantize, matmul, write_kv, attend};

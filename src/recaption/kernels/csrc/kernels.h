@@ -12,44 +12,67 @@ constexpr int kRotation = 64;    // Width of a Hadamard block; quantized rows ar
 constexpr int kPageTokens = 16;  // Tokens in a KV page.
 constexpr int kMaxHeadSize = 256;
 
-// Optional RMSNorm, Hadamard rotation, and symmetric int8 with one scale a row.
+// Optional RMSNorm, reordering and Hadamard rotation, then symmetric int8 with one scale a group.
 struct Quantize {
-  const float* input;  // [rows, width]
-  const float* gain;   // [width], or null for no norm
+  const float* input;    // [rows, width]
+  const float* gain;     // [width], or null for no norm
+  const int32_t* order;  // [width], or null: the input column of each output column
   float epsilon;
-  int64_t rows, width, depth;
+  bool rotated;
+  int64_t rows, width, depth, groups;
   int8_t* codes;  // [rows, depth]
-  float* scales;
-  int32_t* sums;  // of each row's codes
+  float* scales;  // [rows, groups]
+  int32_t* sums;  // of each group's codes
 };
 
 enum class Epilogue { kStore, kAdd, kGate };
 
-// output = rows x weights^T. Weights come in panels of `panel_width` output channels, each laid out as
-// [depth / dot_depth][panel_width][dot_depth], so that a vector lane is a channel. Under kGate, a panel's
-// first half is gate channels and its second half the matching up channels.
+// The three matrices of matrices.py.
+enum class Format { kInt8, kInt4, kFloatGroups };
+
+// Weights come in panels of `panel_width` output channels, in which a vector lane is a channel. Under
+// kGate, a panel's first half is gate channels and its second half the matching up channels.
+//   kInt8         [depth / dot_depth][panel_width][dot_depth]
+//   kInt4         for each group, [panel_width] int16 pairs (step, base); then the nibbles
+//   kFloatGroups  for each group, [panel_width] float scales and [panel_width] zeros; then the nibbles
+// Nibbles are [depth / 8][panel_width][4]: byte j holds column j low and column j + 4 high.
+struct Weights {
+  Format format;
+  const int8_t* panels;
+  int64_t panel_count, panel_bytes, group_size;
+  const float *scales, *offsets, *bias;  // [panel_count, panel_width], or null
+};
+
+// output = rows x weights^T
 struct Matmul {
   const int8_t* codes;  // [rows, depth]
-  const float* scales;
+  const float* scales;  // [rows, groups]; there is one group except under kFloatGroups
   const int32_t* sums;
-  const int8_t* weights;
-  const float* weight_scales;  // [panels, panel_width]
-  const float* bias;           // the same shape, or null
-  int64_t rows, depth, panels, columns;
+  int64_t rows, depth, groups, columns;
+  Weights weights;
   Epilogue epilogue;
   float* output;  // [rows, columns]
 };
 
 // One KV head's share of a page: this header, then the key codes as [head_size / 2][token][2], then
-// the value codes as [token / 2][head_size][2]. An entry is code * scale + centre.
+// the value codes as [token / 2][head_size][2]. A pair is two signed bytes, or one byte's two unsigned
+// nibbles. An entry is code * scale + centre.
 struct HeadPage {
   float key_scale[kPageTokens], key_centre[kPageTokens];
   float value_scale[kPageTokens], value_centre[kPageTokens];
 };
 
-// Consecutive rows of a batch that belong to one sequence.
+// Consecutive rows of a batch that belong to one sequence. Two tokens of a value pair are never parted.
 struct RowRun {
   int32_t first, count;
+};
+
+// AttentionLayer of backend.py. Pointers may be null.
+struct AttentionLayer {
+  int window;
+  float epsilon;
+  const float *query_gain, *key_gain;       // [head_size]
+  const float *key_centre, *key_smoothing;  // [kv_heads, head_size]
 };
 
 // One layer's cache, and the rows that write to it or query it.
@@ -64,7 +87,8 @@ struct Attention {
   const float* rotary;  // [position, head_size]: cosines, then sines
   uint8_t* pages;       // the first KV head of page 0
   int64_t page_stride, head_stride;
-  int query_heads, kv_heads, head_size;
+  int query_heads, kv_heads, head_size, bits;
+  AttentionLayer layer;
   float* output;  // [rows, query_heads * head_size]
 };
 

@@ -1,5 +1,7 @@
-// Addressing of KV pages, and the rotary embedding that keys and queries share.
+// Addressing of KV pages, and the preparation that keys and queries share.
 #pragma once
+
+#include "hadamard.h"
 
 namespace recaption {
 namespace {
@@ -10,22 +12,44 @@ INLINE HeadPage* head_page(const Attention& job, int64_t row, int64_t page, int 
 }
 
 INLINE int8_t* key_codes(HeadPage* page) { return reinterpret_cast<int8_t*>(page + 1); }
-INLINE int8_t* value_codes(HeadPage* page, int head_size) { return key_codes(page) + kPageTokens * head_size; }
+template <int Bits>
+constexpr int kPairBytes = Bits / 4;
+
+template <int Bits>
+INLINE int8_t* value_codes(HeadPage* page, int head_size) {
+  return key_codes(page) + kPageTokens / 2 * head_size * kPairBytes<Bits>;
+}
+
+// One pair of codes a lane, as 16-bit halves.
+template <int Bits>
+INLINE Ints load_code_pairs(const int8_t* codes) {
+  if constexpr (Bits == 8) return load_pairs(codes);
+  const Ints bytes = load_bytes(codes);
+  return (bytes | bytes << 12) & 0x000f000f;
+}
 
 // Heads are numbered through the queries, then the keys, then the values.
 INLINE const float* head_input(const Attention& job, int64_t row, int head) {
   return job.qkv + (row * (job.query_heads + 2 * job.kv_heads) + head) * job.head_size;
 }
 
-INLINE void apply_rotary(const Attention& job, int64_t row, int head, float* rotated) {
-  const int half = job.head_size / 2;
+// The head's optional norm, then RoPE.
+INLINE void position_head(const Attention& job, int64_t row, int head, const float* gain, float* result) {
+  const int size = job.head_size, half = size / 2;
   const float* x = head_input(job, row, head);
-  const float* angles = job.rotary + int64_t{job.positions[row]} * job.head_size;
+  if (gain) {
+    Floats squares{};
+    for (int at = 0; at < size; at += kLanes) squares += load<Floats>(x + at) * load<Floats>(x + at);
+    const float factor = 1.0f / __builtin_sqrtf(sum_of(squares) / size + job.layer.epsilon);
+    for (int at = 0; at < size; at += kLanes) store(result + at, load<Floats>(x + at) * factor * load<Floats>(gain + at));
+    x = result;
+  }
+  const float* angles = job.rotary + int64_t{job.positions[row]} * size;
   for (int at = 0; at < half; at += kLanes) {
     const Floats a = load<Floats>(x + at), b = load<Floats>(x + half + at);
     const Floats cosine = load<Floats>(angles + at), sine = load<Floats>(angles + half + at);
-    store(rotated + at, a * cosine - b * sine);
-    store(rotated + half + at, b * cosine + a * sine);
+    store(result + at, a * cosine - b * sine);
+    store(result + half + at, b * cosine + a * sine);
   }
 }
 

@@ -45,6 +45,10 @@ INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
+// The two 16-bit halves of each lane, with their signs.
+INLINE Ints first_of_pairs(Ints v) { return (Ints)((Unsigned)v << 16) >> 16; }
+INLINE Ints second_of_pairs(Ints v) { return v >> 16; }
+
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <int... Lane>
