@@ -110,6 +110,17 @@ def test_a_write_that_the_kernel_refuses_gets_one_line(folder, start):
     assert folder.column() == folder.expected()
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize(("redirect", "code"), [(">/dev/full", 2), ("2>/dev/full", 0), (">&-", 0)])
+def test_a_log_that_cannot_be_written_costs_no_row_and_no_traceback(folder, redirect, code):
+    folder.write(2)
+    command = ["sh", "-c", f'"$@" {redirect}', "sh", sys.executable, "-m", "tests.fakes"]
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run([*command, *folder.rewrite_args()], cwd=ROOT, env=buffered, capture_output=True)
+    assert (done.returncode, folder.column()) == (code, folder.expected())
+    assert b"Traceback" not in done.stderr
+
+
 def test_the_real_command_skips_a_finished_shard_without_torch(folder, start):
     folder.write(2)
     folder.rewrite()

@@ -78,7 +78,8 @@ class TestNumbering:
         listed = [("s05.tar", 1), ("s01.tar", 2), ("absent.tar", 1)]
         info = tmp_path / "info.json"
         info.write_text(json.dumps({"shardlist": [{"url": url, "nsamples": n} for url, n in listed]}))
-        assert folder.rewrite("--info_path", info, "--gpu_id", 0).code == 0
+        first = folder.rewrite("--info_path", info, "--gpu_id", 0)
+        assert (first.code, "s04.json, s06.json and 4 more, which" in first.err) == (0, True)
         assert folder.counts() == (1, 0, 10)
         for _ in range(2):  # Unfinished, then finished.
             checked = folder.rewrite("--info_path", info)

@@ -2,7 +2,8 @@ import json
 
 from recaption.shards import disk
 from recaption.shards.shard import Shard
-from tests.fakes import FIELD, SOURCE
+from recaption.shards.writer import ShardWriter
+from tests.fakes import FIELD, SOURCE, Crash
 
 
 def test_data_that_we_never_touched_is_counted_by_field_and_left_so(folder):
@@ -24,6 +25,16 @@ def test_it_takes_no_lock_writes_nothing_and_counts_journalled_rows(folder):
     held.release()
     assert (shown.code, folder.counts(), folder.files()) == (75, (4, 0, 2), files)
     assert "only in a journal so far: 4 rows" in shown.out
+
+
+def test_work_remains_until_the_journalled_rows_are_in_the_shard(folder, monkeypatch):
+    def crash(*args, **options):
+        raise Crash
+
+    folder.write(2)
+    monkeypatch.setattr(ShardWriter, "commit", crash)
+    folder.crash(99)
+    assert (folder.column(), folder.counts(), folder.status().code) == ({}, (2, 0, 0), 75)
 
 
 def test_it_counts_each_field_and_shard_and_exits_as_a_run_would(folder):

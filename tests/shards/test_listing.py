@@ -42,6 +42,12 @@ def test_a_wids_file_is_known_by_its_content(tmp_path, encoding):
     assert names(find_shards(tmp_path)) == names(find_shards(tmp_path, path)) == ["s.json"]
 
 
+def test_a_shard_that_only_looks_like_an_index_is_a_shard(tmp_path):
+    touch(tmp_path, "video_info.json", "video_info.tar")
+    (tmp_path / "s.json").write_text(json.dumps({"0": {"caption": "A dog", "wids_version": 1}}))
+    assert names(find_shards(tmp_path)) == ["s.json", "video_info.json"]
+
+
 def test_an_info_file_gives_the_order_and_is_matched_by_name(tmp_path):
     touch(tmp_path, "a.json", "b.json", "unlisted.json")
     listed = [

@@ -120,6 +120,21 @@ def test_one_shard_can_be_restored_alone(folder):
     assert folder.rewrite("--prompt", "Other").code == 2
 
 
+def test_a_file_that_the_listing_leaves_out_is_restored_too(folder):
+    folder.write(2)
+    path = folder.write(2, "video_stats.json")
+    folder.rewrite("--data_path", path)
+    assert (folder.restore().code, folder.column(name=path.name)) == (0, {})
+    assert folder.rewrite("--prompt", "Other").code == 0
+
+
+def test_a_shard_that_is_gone_is_named(folder):
+    path = folder.write(2)
+    folder.rewrite()
+    path.rename(folder.path / "z.json")
+    assert "gone, and so not restored: a.json" in folder.restore().err
+
+
 def test_a_dry_run_counts_and_writes_nothing(folder):
     folder.write(3)
     run_prompts(folder, "A", "B")

@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from recaption.rewrite import recipe
-from recaption.shards import disk
+from recaption.shards import disk, history
+from recaption.shards.backup import Backup
 from recaption.shards.shard import Shard
 from tests.fakes import FIELD, SOURCE, FakeGenerator, make_model, rewritten, stopping_at
 
@@ -92,6 +93,14 @@ class TestRetry:
         folder.crash(1, "--retry-failed")
         assert folder.failures()["mute"]["attempts"] == 1
 
+    @pytest.mark.parametrize("flags", [(), ("--max-failed", 1), ("--prompt", "Other")])
+    def test_a_stopped_retry_says_that_work_remains(self, folder, flags):
+        folder.write({str(index): f"SHY {index}" for index in range(6)})
+        folder.rewrite()
+        stopped = folder.rewrite("--retry-failed", *flags, generator=stopping_at(2))
+        assert (stopped.code, folder.counts()) == (75, (2, 4, 0))
+        assert "Work remains" in stopped.out
+
     def test_other_settings_reach_only_failed_rows_and_do_not_become_the_fields(self, folder):
         folder.write({"long": "RAMBLE"})
         folder.rewrite()
@@ -113,12 +122,13 @@ class TestChangedSettings:
     @pytest.mark.parametrize(
         ("flags", "named"),
         [
-            (("--prompt", "Shorten"), "prompt was 'Summarize"),
+            (("--prompt", "Shorten"), "(--prompt was 'Summarize"),
+            (("--prompt", f"{recipe.DEFAULT_PROMPT} Be kind."), "that sentence only. Be kind.')"),
             (("--precision", "w16a16"), "precision was 'w8a8kv8', is now 'w16a16"),
-            (("--max-new-tokens", 7), "max_new_tokens was 256, is now 7"),
-            (("--temperature", 0.5), "temperature was 0.0, is now 0.5"),
-            (("--caption_key", "alt"), "source_field"),
-            (("--no-checks",), "checks"),
+            (("--max-new-tokens", 7), "--max-new-tokens was 256, is now 7"),
+            (("--temperature", 0.5), "(--temperature was 0.0, is now 0.5)"),
+            (("--caption_key", "alt"), f"--caption_key was {SOURCE!r}, is now 'alt'"),
+            (("--no-checks",), "--no-checks was False, is now True"),
         ],
     )
     def test_stop_a_worker_on_any_shard_before_the_model_loads(self, folder, flags, named):
@@ -135,7 +145,13 @@ class TestChangedSettings:
         folder.rewrite()
         same, other = make_model(tmp_path / "moved"), make_model(tmp_path / "x" / FIELD, b"other weights")
         assert folder.rewrite("--model", same, "--output_key", FIELD).code == 0
-        assert "model was" in folder.rewrite("--model", other).errors[0]
+        assert f"--model was {str(folder.model)!r}" in folder.rewrite("--model", other).errors[0]
+
+    def test_the_default_prompt_spelled_out_is_the_same_setting(self, folder):
+        folder.write(2)
+        folder.rewrite()
+        again = folder.rewrite("--prompt", recipe.DEFAULT_PROMPT, "--overwrite")
+        assert (again.code, again.loads) == (0, 0)
 
     def test_batch_size_threads_and_a_greedy_runs_seed_are_not_settings(self, folder):
         folder.write(2)
@@ -240,6 +256,35 @@ class TestInPlace:
         assert (redo.code, redo.loads) == (3, 0)
         assert "original is not in the undo file" in redo.errors[0]
 
+    @pytest.mark.parametrize("mishap", ["torn", "rolled back", "manifest lost", "emptied for one run"])
+    def test_our_earlier_text_is_never_taken_for_a_source(self, folder, mishap):
+        path = folder.write(2)
+        original, sources = path.read_bytes(), list(folder.column(SOURCE).values())
+        folder.rewrite(*IN_PLACE)
+        first = path.read_bytes()
+        folder.rewrite(*IN_PLACE, "--prompt", "B", "--overwrite", "--keep-backup")
+        if mishap == "emptied for one run":
+            path.write_text("{}")
+            folder.rewrite(*IN_PLACE, "--prompt", "B")
+        if mishap == "manifest lost":
+            folder.stored("*.manifest")[0].unlink()
+        else:
+            path.write_bytes(b"{" if mishap == "torn" else first)
+        assert folder.rewrite(*IN_PLACE, "--prompt", "C", "--overwrite").generator.captions == sources
+        folder.restore("--run", 1)
+        assert path.read_bytes() == original
+
+    def test_a_renamed_shard_is_not_rewritten_again(self, folder):
+        path = folder.write(2)
+        folder.rewrite(*IN_PLACE)
+        path.rename(folder.path / "z.json")
+        refused, [state] = folder.rewrite(*IN_PLACE), folder.stored("a.json")
+        assert (refused.code, refused.loads) == (2, 0)
+        assert f"rename {state} to z.json" in refused.errors[0]
+        state.rename(state.with_name("z.json"))
+        again = folder.rewrite(*IN_PLACE)
+        assert (again.code, again.loads) == (0, 0)
+
     def test_a_field_that_we_wrote_can_be_rewritten_onto_itself(self, folder):
         folder.write({"0": "A dog"})
         folder.rewrite()
@@ -269,7 +314,7 @@ class TestOtherWriters:
         assert folder.read()["0"]["score"] == 0.5
         assert "3" not in folder.read()
 
-    @pytest.mark.parametrize(("edits", "code"), [(2, 0), (99, 3)])
+    @pytest.mark.parametrize(("edits", "code"), [(2, 0), (99, 75)])
     def test_a_change_during_the_commit_survives(self, folder, monkeypatch, edits, code):
         folder.write(2)
         create, made = disk.create, []
@@ -281,16 +326,40 @@ class TestOtherWriters:
             create(path, *args, **options)
 
         monkeypatch.setattr(disk, "create", edit_while_staging)
-        assert folder.rewrite().code == code
+        assert (folder.rewrite().code, folder.status().code) == (code, code)
         monkeypatch.undo()
         assert folder.rewrite().loads == 0
         assert (folder.column(), folder.column("note")) == (folder.expected(), {"0": "".join(made)})
+
+    def test_so_does_one_that_keeps_the_size_and_time(self, folder, monkeypatch):
+        path, create = folder.write({"0": {SOURCE: "A dog", "score": 1}}), disk.create
+
+        def edit_while_staging(*args, **options):
+            monkeypatch.undo()
+            time = path.stat().st_mtime_ns
+            folder.edit("0", "score", 2)
+            os.utime(path, ns=(time, time))
+            create(*args, **options)
+
+        monkeypatch.setattr(disk, "create", edit_while_staging)
+        assert (folder.rewrite().code, folder.column("score")) == (0, {"0": 2})
+
+    def test_a_backup_is_not_restored_over_a_shard_that_is_being_written(self, folder, monkeypatch):
+        path, keep = folder.write(2), Backup.keep_broken_shard
+        folder.rewrite("--keep-backup")
+        folder.edit("0", "score", 1)
+        whole = path.read_bytes()
+        path.write_bytes(whole[:9])
+        monkeypatch.setattr(
+            Backup, "keep_broken_shard", lambda *args: path.write_bytes(whole) and keep(*args)
+        )
+        assert (folder.rewrite().code, path.read_bytes()) == (0, whole)
 
     def test_a_shard_that_another_program_is_halfway_through_is_left_to_it(self, folder):
         path = folder.write(2)
         whole = path.read_bytes()
         assert (
-            folder.rewrite(generator=FakeGenerator(on_poll=lambda _: path.write_bytes(whole[:9]))).code == 3
+            folder.rewrite(generator=FakeGenerator(on_poll=lambda _: path.write_bytes(whole[:9]))).code == 75
         )
         assert path.read_bytes() == whole[:9]
         path.write_bytes(whole)
@@ -309,6 +378,25 @@ class TestOtherWriters:
         done = folder.rewrite()
         assert (done.code, folder.counts()) == (0, (4, 0, 0))
         assert "waiting for a.json" in done.err
+
+    def test_the_wait_ends_and_names_the_holder(self, folder, monkeypatch):
+        folder.write(2)
+        folder.write(2, "b.json")
+        held, pauses = disk.lock(Shard(folder.path / "a.json").target_state / "lock"), []
+        monkeypatch.setattr("recaption.worker.job.time.sleep", pauses.append)
+        left = folder.rewrite()
+        held.release()
+        assert (left.code, folder.counts(), 600 <= sum(pauses) <= 605) == (75, (2, 0, 2), True)
+        assert f"gave up waiting to write {FIELD!r} in a.json: process {os.getpid()} on " in left.err
+        assert left.err.count("waiting for a.json") == 1
+
+    def test_held_settings_are_work_that_remains(self, folder, monkeypatch):
+        folder.write(2)
+        folder.rewrite()
+        monkeypatch.setattr(history, "_LOCK_SECONDS", 0)
+        held = disk.lock(folder.stored("*.lock")[0])
+        assert folder.restore().code == 75
+        held.release()
 
     def test_a_killed_workers_journal_outlasts_a_run_on_another_field(self, folder):
         folder.write(6)

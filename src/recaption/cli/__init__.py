@@ -1,5 +1,6 @@
 """The `recaption` command. One file a command, which parses and prints and nothing more."""
 
+import errno
 import io
 import logging
 import os
@@ -11,12 +12,15 @@ from recaption.cli import restore, rewrite, status
 from recaption.cli.console import logging_to_stderr
 from recaption.cli.flags import Parser
 from recaption.errors import RecaptionError
+from recaption.shards.errors import LockedError
 from recaption.worker.report import ExitCode
 from recaption.worker.stop import Stop, Stopped
 
 __all__ = ["main"]
 
 logger = logging.getLogger("recaption")
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,17 +32,33 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             args = _parser().parse_args(argv)
             code: int = args.command(args, stop)
-            sys.stdout.flush()
+            print(end="", flush=True)  # Unlike sys.stdout.flush, also fine with stdout closed.
         except RecaptionError as error:
             logger.error("%s", error)
-            return ExitCode.BAD_INPUT
+            return ExitCode.WORK_REMAINS if isinstance(error, LockedError) else ExitCode.BAD_INPUT
         except Stopped:
             logger.info("stopped")
             return ExitCode.WORK_REMAINS
-        except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except BrokenPipeError:  # As under `| head`.
             return ExitCode.FAULT
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            logger.error("cannot write %s: %s", error.filename or "the output", error.strerror)
+            return ExitCode.BAD_INPUT
+        finally:
+            _drop_unwritable_output()
     return code
+
+
+def _drop_unwritable_output() -> None:
+    """Or else Python would try again at exit, and replace our exit code with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _parser() -> Parser:

@@ -4,7 +4,6 @@ import argparse
 
 from recaption.cli import flags
 from recaption.cli.console import plural
-from recaption.shards.listing import find_shards
 from recaption.worker.restore import restore
 from recaption.worker.stop import Stop
 
@@ -17,7 +16,7 @@ def add_flags(parser: flags.Parser) -> None:
 
 
 def run(args: argparse.Namespace, stop: Stop) -> int:
-    done = restore(find_shards(args.data_path), args.output_key, args.run, dry_run=args.dry_run, stop=stop)
+    done = restore(args.data_path, args.output_key, args.run, dry_run=args.dry_run, stop=stop)
     verb = "would go back" if args.dry_run else "went back"
     if done.repaired:
         print(f"{plural(done.repaired, 'broken shard')} {verb} to the backup.")
@@ -27,8 +26,10 @@ def run(args: argparse.Namespace, stop: Stop) -> int:
         first = done.runs.start
         print(f"Field {done.history.field!r}: {plural(done.values, 'value')} {verb} to before run {first}.")
         earlier = [each.number for each in done.history.live_runs if each.number < first]
-        if earlier and not done.values:
+        if earlier and not (done.values or done.failed or done.remaining):
             print(f"To go further back, give --run {earlier[-1]}.")
+    if done.failed:
+        print(f"{plural(done.failed, 'shard')} could not be restored: mend that, and run this again.")
     if done.remaining:
         print(f"Work remains ({plural(done.remaining, 'shard')}): run the same command again.")
     return done.exit_code

@@ -8,7 +8,7 @@ from recaption.cli import flags
 from recaption.cli.console import ProgressDisplay, counts, duration, outdated, plural, rate
 from recaption.engine.args import EngineArgs
 from recaption.rewrite.recipe import DEFAULT_MAX_NEW_TOKENS
-from recaption.shards.listing import DataSet, find_shards
+from recaption.shards.listing import DataSet, find_shards, first_of
 from recaption.shards.shard import Shard
 from recaption.worker.job import Job
 from recaption.worker.plan import DEFAULT_CAPTION_KEY, Options, Plan, make_plan
@@ -122,14 +122,14 @@ def _print_summary(plan: Plan, report: Report, finished: int, seconds: float) ->
     if counted := len(report.shards) - len(failed):
         print(f"Field {plan.goal.field!r}, {plural(counted, 'shard')}, {counts(tally)}.")
     if failed:
-        print(f"{plural(len(failed), 'shard')} failed: {', '.join(failed)}")
+        print(f"{plural(len(failed), 'shard')} failed: {first_of(failed)}")
     if tally.failed:
         print("`recaption status --failures` lists the failed rows, and --retry-failed tries them again.")
-    if plan.history.settings not in (None, plan.settings) and not plan.goal.overwrite:
-        if tally.pending:
-            print("Other settings apply to failed rows only: the pending ones need the field's own.")
-    elif tally.pending or report.unreached:
-        unreached = f" ({plural(report.unreached, 'shard')} not reached)" if report.unreached else ""
+    retry_only = plan.history.settings not in (None, plan.settings) and not plan.goal.overwrite
+    if retry_only and tally.pending:
+        print("Other settings apply to failed rows only: the pending ones need the field's own.")
+    elif report.work_remains:
+        unreached = f" ({plural(report.unreached, 'shard')} not counted)" if report.unreached else ""
         print(f"Work remains{unreached}: run the same command again.")
-    elif tally.outdated:
+    elif tally.outdated and not retry_only:
         print(outdated(tally))

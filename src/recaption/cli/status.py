@@ -78,7 +78,9 @@ def _print_field(history: History, report: Report) -> None:
     tally = report.tally
     print(f"Field {history.field!r}, {plural(len(report.shards), 'shard')}, {counts(tally)}")
     if tally.journalled:
-        print(f"  Done, but only in a journal so far: {plural(tally.journalled, 'row')}.")
+        print(
+            f"  Done, but only in a journal so far: {plural(tally.journalled, 'row')}, for `rewrite` to save."
+        )
     if tally.outdated and history.settings:
         print(f"  {outdated(tally)}")
     for each in history.runs:

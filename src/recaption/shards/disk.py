@@ -2,6 +2,7 @@
 
 import errno
 import os
+import socket
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -67,24 +68,18 @@ def make_folder(path: Path) -> None:
 
 def create(path: Path, data: bytes, like: Path | None = None) -> None:
     """Write a new file, with the owner and permissions of `like`. Not atomic: see `replace`."""
-    remove(path)
     with writing(path):
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if like else 0o666)
-        try:
-            write_all(descriptor, data)
-            if like:
-                _copy_permissions(like, descriptor)
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        _write_new(path, data, like)
         _sync_folder(path.parent)
 
 
 def replace(path: Path, data: bytes, *, via: Path, like: Path | None = None) -> None:
     """Give `path` this content in one step, through the temporary file `via`."""
     try:
-        create(via, data, like)
-        move(via, path)
+        with writing(path):  # Nothing depends on the temporary name, so that is never synced.
+            _write_new(via, data, like)
+            os.replace(via, path)  # noqa: PTH105
+            _sync_folder(path.parent)
     except WriteError:
         with suppress(WriteError):
             remove(via)
@@ -126,14 +121,36 @@ def write_all(descriptor: int, data: bytes) -> None:
 def lock(path: Path, wait_seconds: float = 0) -> BaseFileLock:
     """Take a lock that the kernel frees when its owner dies, or raise LockedError."""
     make_folder(path.parent)
-    held = FileLock(path, timeout=wait_seconds, fallback_to_soft=False)
+    held = FileLock(path, timeout=wait_seconds, fallback_to_soft=False, on_acquired=_sign)
     try:
         held.acquire()
     except Timeout:
-        raise LockedError(f"another process holds {path}") from None
+        holder = ""
+        with suppress(OSError):
+            holder = path.read_text(errors="replace").strip()
+        raise LockedError(f"{holder or 'another process'} holds {path}") from None
     except OSError as error:
         raise WriteError(f"cannot lock {path}: {error.strerror or error}") from error
     return held
+
+
+def _sign(lock_descriptor: int) -> None:
+    """Tell those who wait whom they wait for. Only a hint, so it is not synced and may fail."""
+    with suppress(OSError):
+        name = os.fsencode(f"process {os.getpid()} on {socket.gethostname()}\n")
+        os.ftruncate(lock_descriptor, os.pwrite(lock_descriptor, name, 0))
+
+
+def _write_new(path: Path, data: bytes, like: Path | None) -> None:
+    remove(path)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if like else 0o666)
+    try:
+        write_all(descriptor, data)
+        if like:
+            _copy_permissions(like, descriptor)
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _copy_permissions(model: Path, descriptor: int) -> None:

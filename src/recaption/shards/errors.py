@@ -12,7 +12,7 @@ class BrokenShardError(ShardError):
 
 
 class LockedError(RecaptionError):
-    """Another process owns the shard. Try again later."""
+    """Another process owns the shard, or is writing it. Try again later."""
 
 
 class WriteError(RecaptionError):

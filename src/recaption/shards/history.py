@@ -1,9 +1,10 @@
 """A field's settings, for the whole data set, and the runs that have written it."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from recaption.errors import InputError
 from recaption.shards import disk, stored
 
 _LOCK_SECONDS = 60
+_EXCERPT = 50
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Settings:
     model: str  # A fingerprint of its files.
     precision: str
     source_field: str
-    recipe: str | None  # The name of a built-in one.
+    recipe: str | None = field(compare=False)  # The name of a built-in one. Only its text counts.
     prompt: str
     max_new_tokens: int
     temperature: float
@@ -31,16 +33,27 @@ class Settings:
     @cached_property
     def id(self) -> str:
         # Leaving out None lets a later release add an optional setting without changing any id.
-        given = {name: value for name, value in asdict(self).items() if value is not None}
+        given = {
+            name: value for name, value in asdict(replace(self, recipe=None)).items() if value is not None
+        }
         return stored.digest(json.dumps(given, sort_keys=True))[:12]
 
-    def differences(self, new: "Settings") -> str:
-        def brief(value: object) -> str:
-            return repr(f"{value[:60]}..." if isinstance(value, str) and len(value) > 60 else value)
-
-        was, now = asdict(self), asdict(new)
-        changed = [name for name in was if was[name] != now[name]]
-        return "; ".join(f"{name} was {brief(was[name])}, is now {brief(now[name])}" for name in changed)
+    def differences(self, new: "Settings", model_name: str) -> str:
+        """What differs, in terms of the flags that set it."""
+        pairs = {
+            "--precision": (self.precision, new.precision),
+            "--caption_key": (self.source_field, new.source_field),
+            "--prompt": _where_they_differ(self.prompt, new.prompt),
+            "--max-new-tokens": (self.max_new_tokens, new.max_new_tokens),
+            "--temperature": (self.temperature, new.temperature),
+            "--seed": (self.seed, new.seed),
+            "--no-checks": (not self.checks, not new.checks),
+        }
+        found = [f"--model was {model_name!r}, with other files"] if self.model != new.model else []
+        for flag, (was, now) in pairs.items():
+            if was != now and None not in (was, now):
+                found.append(f"{flag} was {was!r}, is now {now!r}")
+        return "; ".join(found)
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,7 @@ class History:
         for path in _settings_folder(folder).glob("*.settings"):
             with stored.decoding(path):
                 fields.append(stored.decode(disk.read(path) or b"", path)["field"])
-        return [cls(folder, field) for field in sorted(fields)]
+        return [cls(folder, name) for name in sorted(fields)]
 
     @property
     def live_runs(self) -> list[Run]:
@@ -88,8 +101,10 @@ class History:
             return False
         if retry_failed and present.source_field == settings.source_field:
             return True
+        model_name = next(run.model_name for run in reversed(self.runs) if run.settings == present)
+        differences = present.differences(settings, model_name)
         raise InputError(
-            f"field {self.field!r} was written with other settings ({present.differences(settings)}): "
+            f"field {self.field!r} was written with other settings ({differences}): "
             "use those, or --output_key for another field, or --overwrite to redo it"
         )
 
@@ -138,6 +153,13 @@ class History:
                 self.runs = [
                     Run(**run | {"settings": Settings(**run["settings"])}) for run in content["runs"]
                 ]
+
+
+def _where_they_differ(*texts: str) -> tuple[str, ...]:
+    same = len(os.path.commonprefix(texts))  # noqa: RUF071
+    start = 0 if same < _EXCERPT else same - _EXCERPT // 2
+    end = start + _EXCERPT
+    return tuple(("..." if start else "") + text[start:end] + ("..." if text[end:] else "") for text in texts)
 
 
 def _settings_folder(folder: Path) -> Path:

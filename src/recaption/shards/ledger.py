@@ -30,6 +30,9 @@ class Ledger:
                 self.records[key] = record
             elif is_text(value) and not goal.in_place:
                 self.records[key] = Record(value_hash(value))
+            elif is_text(value) and (record := self._stored_rewrites.get((key, value_hash(value)))):
+                # The shard was rolled back, or the manifest lost. Our text must not pass for an original.
+                self.records[key] = record
 
     def tasks(self, *, pending: bool = True, failed: bool = False) -> Iterator[Task]:
         for key in self.document.rows:
@@ -140,3 +143,9 @@ class Ledger:
     def _stored_originals(self) -> dict[tuple[str, str], Cell]:
         changes = (change for change in self._read_undo() if change.after.in_place)
         return {(key, value_hash(cell.value)): cell for key, cell, _, _ in changes if cell}
+
+    @cached_property
+    def _stored_rewrites(self) -> dict[tuple[str, str], Record]:
+        """The latest record of each text that we ever put in place of a different one."""
+        records = ((key, after) for key, _, _, after in self._read_undo() if after.in_place)
+        return {(key, each.output): each for key, each in records if each.output != each.source}

@@ -1,10 +1,11 @@
 """Which files are shards, and in which order they are numbered."""
 
 import json
+import logging
 import os
 import re
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -12,10 +13,13 @@ from recaption.errors import InputError
 from recaption.shards.json_document import detect_encoding
 from recaption.shards.shard import Shard
 
+logger = logging.getLogger("recaption")
+
 _INDEX_ENDINGS = ("_info.json", "_stats.json")
 _WIDS_MARK = re.compile(r'"wids_version"\s*:\s*\d|"shardlist"\s*:\s*\[')
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,18})(\.0*)?")  # Data frames write 4 as 4.0, or as "4".
 _HEAD_BYTES = 1 << 14
+_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -47,32 +51,48 @@ def find_shards(data_path: Path, info_path: Path | None = None) -> DataSet:
     return DataSet(data_path.parent, [Shard(data_path, counts.get(data_path.name))], [data_path.name])
 
 
+def first_of(names: Sequence[str]) -> str:
+    """Names a few shards or thousands in one short line."""
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def _list_folder(folder: Path, info_path: Path | None) -> DataSet:
     with os.scandir(folder) as entries:
         is_folder = {entry.name: entry.is_dir() for entry in entries}
     names = sorted(name for name in is_folder if name.endswith(".json"))
-    if info_path:
-        return DataSet(folder, [Shard(folder / name, n) for name, n in _read_info(info_path).items()], names)
     # A file that has a tar is a shard, so the usual large folder is listed without opening anything.
     beside_tar = {_json_name(name) for name in is_folder if name.endswith(".tar")}
-    shards = [
-        Shard(folder / name)
-        for name in names
-        if not (is_folder[name] or name.startswith(".") or name.endswith(_INDEX_ENDINGS))
-        and (name in beside_tar or not _is_wids_index(folder / name))
-    ]
-    if not shards:
-        raise InputError(f"{folder} holds no shards (*.json)")
-    return DataSet(folder, shards, names)
+
+    def is_shard(name: str) -> bool:
+        if is_folder[name] or name.startswith("."):
+            return False
+        return name in beside_tar or not (name.endswith(_INDEX_ENDINGS) or _is_wids_index(folder / name))
+
+    if info_path:
+        counts = _read_info(info_path)
+        if unlisted := [name for name in names if name not in counts and is_shard(name)]:
+            logger.warning("leaving out %s, which %s does not list", first_of(unlisted), info_path)
+        return DataSet(folder, [Shard(folder / name, rows) for name, rows in counts.items()], names)
+    if shards := [Shard(folder / name) for name in names if is_shard(name)]:
+        return DataSet(folder, shards, names)
+    raise InputError(f"{folder} holds no shards (*.json)")
 
 
 def _is_wids_index(path: Path) -> bool:
-    with suppress(OSError):  # Then it keeps its number, and fails as a shard.
-        if path.is_file():
-            with path.open("rb") as file:
-                head = file.read(_HEAD_BYTES)
-            return bool(_WIDS_MARK.search(head.decode(detect_encoding(head), "ignore")))
-    return False
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+            if not _WIDS_MARK.search(head.decode(detect_encoding(head), "ignore")):
+                return False
+            content = json.loads(head + file.read())  # The mark may be only a field of a shard's rows.
+    except OSError:
+        return False  # It keeps its number, and fails as a shard.
+    except (ValueError, RecursionError):
+        return True  # An index that is half-written must not shift the numbering.
+    return not (isinstance(content, dict) and all(isinstance(row, dict) for row in content.values()))
 
 
 def _json_name(tar_name: str) -> str:

@@ -3,10 +3,16 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from recaption.shards import disk, stored
 from recaption.shards.disk import Stamp
 from recaption.shards.records import Record, Summary
+
+
+class Header(NamedTuple):
+    stamp: Stamp  # Of the shard that was counted.
+    summary: Summary
 
 
 def encode(stamp: Stamp, summary: Summary, records: Mapping[str, Record]) -> bytes:
@@ -14,12 +20,10 @@ def encode(stamp: Stamp, summary: Summary, records: Mapping[str, Record]) -> byt
     return stored.encode(header) + stored.encode({"rows": dict(sorted(records.items()))})
 
 
-def read_summary(path: Path, stamp: Stamp) -> Summary | None:
-    """The stored counts, if they were made for the shard that has this stamp."""
+def read_header(path: Path) -> Header | None:
     with disk.reading(path), suppress(FileNotFoundError), path.open("rb") as file, stored.decoding(path):
         header = stored.decode(file.readline(), path)
-        if Stamp(**header.pop("shard")) == stamp:
-            return Summary(**header)
+        return Header(Stamp(**header.pop("shard")), Summary(**header))
     return None
 
 

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -87,10 +88,10 @@ class Shard:
         files = self.files(goal.field)
         if disk.exists(files.journal) or disk.exists(files.next_manifest):
             return None
-        summary = manifest.read_summary(files.manifest, Stamp.of(self.path))
-        if summary is None or summary.source_field != goal.source_field:
+        stamp, header = Stamp.of(self.path), manifest.read_header(files.manifest)
+        if header is None or header.stamp != stamp or header.summary.source_field != goal.source_field:
             return None
-        tally = summary.tally(goal)
+        tally = header.summary.tally(goal)
         self._check_row_count(tally.rows)
         return tally
 
@@ -133,9 +134,21 @@ class Shard:
 
 
 def shards_with_state(folder: Path, field: str) -> set[str]:
-    """The names of the folder's shards on which this field has been worked."""
+    """The names of the shards on which this field has been worked, also of those that are gone."""
     stored_files = (folder / stored.STATE_FOLDER).glob(f"shards/*/{stored.field_stem(field)}.*")
-    return {name for name in {path.parent.name for path in stored_files} if disk.exists(folder / name)}
+    return {path.parent.name for path in stored_files}
+
+
+def former_names(folder: Path, field: str) -> dict[Stamp, str]:
+    """The shards that have a manifest but are gone, each by the stamp that a rename would have kept."""
+    names = {}
+    with disk.reading(folder), suppress(FileNotFoundError):
+        states = (folder / stored.STATE_FOLDER / "shards").iterdir()
+        for name in {path.name for path in states} - {path.name for path in folder.iterdir()}:
+            with suppress(ShardError):
+                if header := manifest.read_header(Shard(folder / name).files(field).manifest):
+                    names[header.stamp] = name
+    return names
 
 
 def _state_folder(shard: Path) -> Path:

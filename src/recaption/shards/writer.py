@@ -17,12 +17,13 @@ the shard. Undo lines of a dropped commit are harmless: no manifest has their re
 import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Self, TypeVar
 
 from recaption.errors import RecaptionError
 from recaption.shards import disk, manifest
 from recaption.shards.disk import Stamp
-from recaption.shards.errors import ShardError, WriteError
+from recaption.shards.errors import BrokenShardError, LockedError, ShardError, WriteError
 from recaption.shards.ledger import Ledger
 from recaption.shards.log import AppendLog
 from recaption.shards.records import Entry, Goal, Tally
@@ -62,10 +63,14 @@ class ShardLock:
         shard = self.shard
         for folder in (shard.state, shard.target_state):
             disk.remove(folder / "tmp")
+        stamp = Stamp.of(shard.target)
         snapshot = shard.read(or_backup=True)
         if not snapshot.from_backup:
             return snapshot
-        kept = shard.backup.keep_broken_shard(disk.read(shard.target) or b"")
+        broken = disk.read(shard.target) or b""
+        kept = shard.backup.keep_broken_shard(broken)
+        if not _is_unchanged(shard.target, broken, stamp):  # Then it is only half-written.
+            raise LockedError("another program is writing it")
         disk.replace(shard.target, snapshot.data, via=shard.target_state / "tmp", like=shard.target)
         logger.warning("%s was broken: restored it from its backup, and kept it as %s", shard.name, kept)
         return shard.read()
@@ -119,7 +124,10 @@ class ShardWriter(ShardLock):
     def _transact(self, edit: Callable[[Ledger], T]) -> T:
         self.sync()
         for _ in range(_COMMIT_TRIES):
-            snapshot = self.shard.read()  # Afresh, so that other programs' changes survive.
+            try:
+                snapshot = self.shard.read()  # Afresh, so that other programs' changes survive.
+            except BrokenShardError as error:
+                raise LockedError(f"another program is writing it, or has broken it ({error})") from error
             ledger = self.shard.ledger(snapshot, self._goal)
             outcome = edit(ledger)
             try:
@@ -131,7 +139,7 @@ class ShardWriter(ShardLock):
             self._settle()
             if committed:
                 return outcome
-        raise ShardError("another program keeps changing it; our captions wait in the journal")
+        raise LockedError("another program keeps changing it")
 
     def _try_commit(self, snapshot: Snapshot, ledger: Ledger) -> bool:
         files, target = self._files, self.shard.target
@@ -145,7 +153,7 @@ class ShardWriter(ShardLock):
         next_manifest = manifest.encode(stamp, ledger.summary(), ledger.records)
         disk.replace(files.next_manifest, next_manifest, via=self.shard.state / "tmp")
         if changed:
-            if Stamp.of(target) != snapshot.stamp:
+            if not _is_unchanged(target, snapshot.data, snapshot.stamp):
                 return False
             disk.move(files.staged_shard, target)
         return True
@@ -164,3 +172,8 @@ class ShardWriter(ShardLock):
         if not self.shard.backup.is_at_rest():
             self.shard.read()  # The backup stays unless the shard reads back.
             self.shard.backup.release(keep=keep)
+
+
+def _is_unchanged(path: Path, data: bytes, stamp: Stamp) -> bool:
+    """The content, since some file systems keep whole seconds. Then the stamp, for a write meanwhile."""
+    return disk.read(path) == data and Stamp.of(path) == stamp

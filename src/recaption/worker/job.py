@@ -22,7 +22,7 @@ from recaption.worker.stop import Stop, Stopped
 logger = logging.getLogger("recaption")
 
 MAX_OPEN_SHARDS = 100  # Each holds a lock, a journal and a thread.
-_LOCK_POLL_SECONDS = 0.2
+MAX_WAIT_SECONDS = 600.0  # With nothing to do but wait for other processes.
 
 OnProgress = Callable[[int, int], None]
 """Takes the rows finished by this worker, and an estimate of all that it has to do."""
@@ -56,8 +56,8 @@ class Job:
         )
         self._run: Run | None = None
         self._unopened = deque(plan.shards)
-        self._locked: list[Shard] = []  # By others: they get another turn once our own are closed.
-        self._waited_for: set[Shard] = set()
+        self._locked: dict[Shard, str] = {}  # And by whom. They get another turn once our own are closed.
+        self._waited = 0.0  # Seconds, since a shard was last dealt with.
         self._open: list[_OpenShard] = []
         self._unsubmitted: deque[_Row] = deque()
         self._tasks_found = self._shards_with_tasks = 0
@@ -70,6 +70,7 @@ class Job:
             self._work()
         except Stopped:
             logger.info("stopping: saving the finished rows")
+            self._report.stopped = True
             self._save()
         finally:
             for shard in self._open:
@@ -86,8 +87,8 @@ class Job:
                 self._visit(self._unopened.popleft())
             elif self._open:
                 self._collect()
-            else:
-                self._wait_for_locks()
+            elif not self._wait_for_locks():
+                break
         self._update_history()
 
     def _update_history(self) -> None:
@@ -105,11 +106,11 @@ class Job:
             tally = shard.stored_tally(self._plan.goal)
             has_work = tally is None or tally.pending or (tally.failed and self._options.retry_failed)
             if tally and not has_work and shard.backup.is_at_rest():
-                self._report.shards.append(ShardReport(shard.name, tally))
+                self._count(ShardReport(shard.name, tally))
             else:
                 self._take(shard)
-        except LockedError:
-            self._locked.append(shard)
+        except LockedError as error:
+            self._locked[shard] = str(error)
         except ShardError as error:
             self._fail(shard, error)
 
@@ -193,11 +194,11 @@ class Job:
 
     def _commit(self, writer: ShardWriter) -> None:
         try:
-            tally = writer.commit(keep_backup=self._options.keep_backup)
+            self._count(ShardReport(writer.shard.name, writer.commit(keep_backup=self._options.keep_backup)))
+        except LockedError as error:  # Not waited for: every try adds to the undo file.
+            logger.warning("%s: %s; our captions wait in its journal", writer.shard.name, error)
         except ShardError as error:
             self._fail(writer.shard, error)
-        else:
-            self._report.shards.append(ShardReport(writer.shard.name, tally))
 
     def _save(self) -> None:
         for shard in self._open:  # All journals first, in case there is no time to fold them.
@@ -205,18 +206,32 @@ class Job:
         for shard in list(self._open):
             self._close(shard)
 
+    def _count(self, shard: ShardReport) -> None:
+        self._report.shards.append(shard)
+        self._waited = 0.0
+
     def _fail(self, shard: Shard, error: ShardError) -> None:
         logger.error("%s: %s", shard.name, error)
-        self._report.shards.append(ShardReport(shard.name, error=str(error)))
+        self._count(ShardReport(shard.name, error=str(error)))
 
-    def _wait_for_locks(self) -> None:
-        if (first := self._locked[0]) not in self._waited_for:
-            self._waited_for.add(first)
-            logger.info("waiting for %s, which another worker holds", first.name)
+    def _wait_for_locks(self) -> bool:
+        """Pause, and give the shards that others hold another turn. Say False if the wait is over."""
+        if self._waited >= MAX_WAIT_SECONDS:
+            for shard, why in self._locked.items():
+                logger.warning(
+                    "gave up waiting to write %r in %s: %s", self._plan.goal.field, shard.name, why
+                )
+            return False
+        if not self._waited:
+            shard, why = next(iter(self._locked.items()))
+            logger.info("waiting for %s, at most %.0f min: %s", shard.name, MAX_WAIT_SECONDS / 60, why)
+        pause = min(0.2 + self._waited / 10, 5.0)  # Many workers may be asking one file server.
         with self._stop.interruptible():
-            time.sleep(_LOCK_POLL_SECONDS)
+            time.sleep(pause)
+        self._waited += pause
         self._unopened += self._locked
         self._locked.clear()
+        return True
 
     def _show_progress(self) -> None:
         ahead = (len(self._unopened) + len(self._locked)) * self._tasks_found // self._shards_with_tasks

@@ -12,10 +12,12 @@ from recaption.engine.args import EngineArgs
 from recaption.engine.identity import identify_model
 from recaption.errors import InputError
 from recaption.rewrite import Rewriter, recipe
+from recaption.shards import disk
+from recaption.shards.disk import Stamp
 from recaption.shards.errors import ShardError
 from recaption.shards.history import History, Settings
 from recaption.shards.records import Goal
-from recaption.shards.shard import Shard
+from recaption.shards.shard import Shard, former_names
 
 DEFAULT_CAPTION_KEY = "VILA1.5-13b-qserve-w8a8"
 _FIELDS_LISTED = 20
@@ -59,6 +61,8 @@ def make_plan(shards: Sequence[Shard], options: Options) -> Plan:
         checks=options.checks,
     )
     _require_source_field(shards, goal)
+    if goal.in_place:
+        _refuse_renamed(shards, goal.field)
     return Plan(options, shards, history, settings, goal, rewriter)
 
 
@@ -94,6 +98,19 @@ def _settings(options: Options, stored: Settings | None) -> Settings:
         if as_stored == stored or not options.overwrite:
             return as_stored
     return settings
+
+
+def _refuse_renamed(shards: Sequence[Shard], field: str) -> None:
+    """Parted from its stored state, a shard that was rewritten in place would be rewritten again."""
+    if not (former := former_names(shards[0].path.parent, field)):
+        return
+    for shard in shards:
+        with suppress(ShardError):  # The worker will name it.
+            if (name := former.get(Stamp.of(shard.path))) and not disk.exists(shard.files(field).manifest):
+                raise InputError(
+                    f"{shard.name} seems to be {name} renamed, which is already rewritten: "
+                    f"rename {shard.state.with_name(name)} to {shard.name} too"
+                )
 
 
 def _require_source_field(shards: Sequence[Shard], goal: Goal) -> None:

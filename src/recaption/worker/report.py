@@ -25,7 +25,8 @@ class ShardReport:
 @dataclass
 class Report:
     shards: list[ShardReport] = field(default_factory=list)
-    unreached: int = 0  # Shards left uncounted by a stop.
+    unreached: int = 0  # Shards left uncounted by a stop, or because others held them.
+    stopped: bool = False  # The counts do not show it if only retries were left.
 
     @property
     def tally(self) -> Tally:
@@ -35,10 +36,16 @@ class Report:
     def failed_shards(self) -> list[ShardReport]:
         return [shard for shard in self.shards if shard.error]
 
+    @property
+    def work_remains(self) -> bool:
+        """Journalled rows are done, but whoever reads the shards next would miss them."""
+        unfinished = (shard.tally.pending or shard.tally.journalled or shard.broken for shard in self.shards)
+        return bool(self.stopped or self.unreached or any(unfinished))
+
     def exit_code(self, max_failed: float) -> ExitCode:
-        tally = self.tally
-        if tally.pending or self.unreached or any(shard.broken for shard in self.shards):
+        if self.work_remains:
             return ExitCode.WORK_REMAINS
+        tally = self.tally
         if self.failed_shards or (tally.failed and tally.failed / tally.rows > max_failed):
             return ExitCode.FAILED
         return ExitCode.DONE

@@ -2,12 +2,13 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from recaption.errors import InputError
 from recaption.shards import disk
 from recaption.shards.errors import LockedError, ShardError
 from recaption.shards.history import History
-from recaption.shards.listing import DataSet
+from recaption.shards.listing import find_shards, first_of
 from recaption.shards.records import Goal
 from recaption.shards.shard import Shard, shards_with_state
 from recaption.shards.writer import ShardLock, ShardWriter
@@ -31,21 +32,33 @@ class Restored:
         return ExitCode.WORK_REMAINS if self.remaining else ExitCode.FAILED if self.failed else ExitCode.DONE
 
 
-def restore(data: DataSet, output_key: str | None, run: int | None, *, dry_run: bool, stop: Stop) -> Restored:
+def restore(path: Path, output_key: str | None, run: int | None, *, dry_run: bool, stop: Stop) -> Restored:
     """Undo `run` and all after it. The default is the last run, even if undone: so repeating is harmless."""
+    data = find_shards(path)
     history = _choose_field(History.of_all_fields(data.folder), output_key)
     restored = Restored(history, _choose_runs(history, run))
     goal = Goal(history.field, history.runs[-1].settings.source_field) if history else None
-    untreated = shards_with_state(data.folder, history.field) if history else set()
-    for index, shard in enumerate(data.shards):
+    written = shards_with_state(data.folder, history.field) if history else set()
+    untreated = {name for name in written if disk.exists(data.folder / name)}
+    shards = data.shards
+    if path == data.folder:
+        # A file that the listing leaves out can still have been rewritten, by name or through an index.
+        shards = [Shard(path / name) for name in sorted(untreated | {shard.name for shard in shards})]
+        if gone := sorted(written - untreated):
+            logger.warning(
+                "gone, and so not restored: %s (if renamed, rename its folder in %s too)",
+                first_of(gone),
+                shards[0].state.parent,
+            )
+    for index, shard in enumerate(shards):
         if stop.requested:
-            restored.remaining += len(data.shards) - index
+            restored.remaining += len(shards) - index
             return restored
         try:
             _restore_shard(shard, goal if shard.name in untreated else None, restored, dry_run)
             untreated.discard(shard.name)
-        except LockedError:
-            logger.warning("%s: a worker holds it; stop that, then restore again", shard.name)
+        except LockedError as error:
+            logger.warning("%s: %s; stop that, then restore again", shard.name, error)
             restored.remaining += 1
         except ShardError as error:
             logger.error("%s: %s", shard.name, error)
