@@ -1,10 +1,18 @@
-"""Tiny random Llama models, saved as Hugging Face folders."""
+"""Tiny random models, saved as Hugging Face folders, and ways to score and damage them."""
 
+import json
+
+import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+
+from recaption.errors import InputError
+from tests.engines import generate, greedy, make_engine
 
 BOS, START, END, THINK = 256, 257, 258, 259
+PROMPT = list(range(20, 120))
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -25,7 +33,9 @@ def byte_tokenizer(chat_template=CHAT_TEMPLATE):
     )
 
 
-def save_tiny_model(folder, chat_template=CHAT_TEMPLATE, shard_size="1GB", seed=0, **overrides):
+def save_tiny_model(
+    folder, chat_template=CHAT_TEMPLATE, shard_size="1GB", seed=0, family="llama", **overrides
+):
     config = {
         "vocab_size": 260,
         "hidden_size": 96,
@@ -40,7 +50,7 @@ def save_tiny_model(folder, chat_template=CHAT_TEMPLATE, shard_size="1GB", seed=
         "eos_token_id": END,
     }
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**config | overrides)).eval()
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config | overrides)).eval()
     for name, parameter in model.named_parameters():
         if "norm" in name or "bias" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -48,3 +58,43 @@ def save_tiny_model(folder, chat_template=CHAT_TEMPLATE, shard_size="1GB", seed=
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer(chat_template).save_pretrained(folder)
     return model
+
+
+def log_probabilities(folder, **options):
+    """The engine's predictions along PROMPT."""
+    engine = make_engine(folder, max_num_batched_tokens=37, **options)
+    found = generate(engine, PROMPT, greedy(1, prompt_logprobs=260))["prompt_logprobs"][1:]
+    return torch.tensor(
+        [[position[token] for token in range(260)] for position in found], dtype=torch.float64
+    )
+
+
+def divergence(model, folder, **options):
+    """The mean KL divergence from transformers along PROMPT."""
+    with torch.no_grad():
+        theirs = model(torch.tensor([PROMPT])).logits[0, :-1].double().log_softmax(-1)
+    return (theirs.exp() * (theirs - log_probabilities(folder, **options))).sum(-1).abs().mean()
+
+
+def refusal(folder, problem, **options):
+    """Whether loading is refused in one line. It must be refused, for this reason."""
+    with pytest.raises(InputError, match=problem) as raised:
+        make_engine(folder, **options)
+    return "\n" not in str(raised.value)
+
+
+def edit_json(name, **changes):
+    def edit(folder):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+
+    return edit
+
+
+def edit_tensors(change):
+    def edit(folder):
+        (path,) = folder.glob("*.safetensors")
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        change(tensors)
+        save_file(tensors, path)
+
+    return edit

@@ -52,7 +52,7 @@ def test_flags_take_dashes_or_underscores_and_leave_the_scripts_own_free():
         parser.add_argument(flag)
     line = "--model m --ifb_mode --group-size -1 --max_num_seqs 3 -tp 1 -q awq --swap-space 8 --job_id 4"
     assert EngineArgs.from_cli_args(parser.parse_args(line.split())) == EngineArgs(
-        "m", ifb_mode=True, max_num_seqs=3, quantization="awq", swap_space=8
+        "m", ifb_mode=True, group_size=-1, max_num_seqs=3, quantization="awq", swap_space=8
     )
 
 

@@ -1,14 +1,11 @@
-import json
+import functools
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from recaption.errors import InputError
-from tests.engines import KERNEL_SETS, generate, greedy, make_engine
-from tests.tiny import save_tiny_model
+from tests.engines import KERNEL_SETS
+from tests.tiny import divergence, edit_json, edit_tensors, refusal, save_tiny_model
 
-PROMPT = list(range(20, 120))
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 5e5,
@@ -36,18 +33,6 @@ VARIANTS = {
 }
 
 
-def divergence(model, folder, **options):
-    """The mean KL divergence from transformers over the prompt."""
-    engine = make_engine(folder, max_num_batched_tokens=37, **options)
-    found = generate(engine, PROMPT, greedy(1, prompt_logprobs=260))["prompt_logprobs"][1:]
-    ours = torch.tensor(
-        [[position[token] for token in range(260)] for position in found], dtype=torch.float64
-    )
-    with torch.no_grad():
-        theirs = model(torch.tensor([PROMPT])).logits[0, :-1].double().log_softmax(-1)
-    return (theirs.exp() * (theirs - ours)).sum(-1).abs().mean()
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_matches_transformers(tmp_path, variant):
     model = save_tiny_model(tmp_path, **VARIANTS[variant])
@@ -71,21 +56,7 @@ def test_weights_come_from_quant_path(tmp_path, tiny_model):
     assert divergence(other, tiny_model, quant_path=str(tmp_path)) < 2e-3 < divergence(other, tiny_model)
 
 
-def edit_config(**changes):
-    def edit(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-    return edit
-
-
-def edit_weights(change):
-    def edit(folder):
-        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-        change(tensors)
-        save_file(tensors, folder / "model.safetensors")
-
-    return edit
+edit_config = functools.partial(edit_json, "config.json")
 
 
 def cut(name):
@@ -96,16 +67,19 @@ def cut(name):
     ("damage", "problem"),
     [
         (edit_config(model_type="gpt2"), "model type 'gpt2' is not supported"),
-        (edit_config(quantization_config={"quant_method": "awq"}), "quantized checkpoint"),
-        (edit_config(hidden_size="wide"), "not a valid Llama config"),
+        (
+            edit_config(quantization_config={"quant_method": "awq"}),
+            "config.json: AWQ bits None is not supported",
+        ),
+        (edit_config(hidden_size="wide"), "not a valid llama config"),
         (edit_config(intermediate_size=64), r"gate_proj.weight has shape \[168, 96\]"),
         (
             edit_config(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
             "'dynamic'",
         ),
-        (edit_weights(lambda tensors: tensors.pop("model.norm.weight")), "lack the tensor model.norm.weight"),
+        (edit_tensors(lambda tensors: tensors.pop("model.norm.weight")), "lack the tensor model.norm.weight"),
         (
-            edit_weights(lambda t: t.update({"lm_head.weight": t["lm_head.weight"].to(torch.int8)})),
+            edit_tensors(lambda t: t.update({"lm_head.weight": t["lm_head.weight"].to(torch.int8)})),
             "torch.int8",
         ),
         (cut("model.safetensors"), "model.safetensors is cut short"),
@@ -118,6 +92,4 @@ def cut(name):
 def test_a_broken_model_is_refused_in_one_line(tmp_path, damage, problem):
     save_tiny_model(tmp_path)
     damage(tmp_path)
-    with pytest.raises(InputError, match=problem) as raised:
-        make_engine(tmp_path)
-    assert "\n" not in str(raised.value)
+    assert refusal(tmp_path, problem)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from recaption.errors import InputError
-from recaption.quant.precision import DEFAULT_PRECISION, Precision
+from recaption.quant.precision import PRECISIONS, Precision
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 KERNEL_CHOICES = ("auto", "avx512_vnni", "avx2", "portable", "reference")
@@ -35,8 +35,10 @@ class EngineArgs:
     tokenizer_mode: str = _option("auto", "kind of tokenizer", choices=("auto", "slow"))
     trust_remote_code: bool = _option(False, "let transformers run the model folder's own tokenizer code")
     download_dir: str | None = _option(None, "where hub files are cached")
-    precision: str | None = _option(None, "w8a8kv8 (default), w16a16kv8 or w16a16")
-    group_size: int = _option(-1, "-1: one weight scale an output channel", type=int)
+    precision: str | None = _option(None, f"{', '.join(PRECISIONS)} (default: the checkpoint's, or w8a8kv8)")
+    group_size: int | None = _option(
+        None, "of 4-bit weights: 128, or -1 for per channel (default: the checkpoint's, or 128)", type=int
+    )
     dtype: str = _option("auto", "float type of w16a16 (default: the model's)", choices=tuple(_DTYPES))
     device: str = _option("auto", "auto, cpu or a torch device")
     kernels: str = _option("auto", "force a kernel set", choices=KERNEL_CHOICES)
@@ -93,9 +95,6 @@ class EngineArgs:
     def from_cli_args(cls, args: argparse.Namespace) -> "EngineArgs":
         return cls(**{f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)})
 
-    def resolved_precision(self) -> Precision:
-        return Precision.parse(self.precision or DEFAULT_PRECISION)
-
     def resolved_dtype(self) -> str:
         """`dtype` by torch's name, or `auto`."""
         if self.dtype not in _DTYPES:
@@ -104,7 +103,8 @@ class EngineArgs:
 
     def check(self) -> None:
         """Raise InputError for whatever is wrong whichever model is loaded."""
-        self.resolved_precision()
+        if self.precision:
+            Precision.parse(self.precision)
         self.resolved_dtype()
         for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_kv_blocks"):
             if (value := getattr(self, name)) is not None and value < 1:
@@ -115,8 +115,6 @@ class EngineArgs:
             raise InputError(f"gpu_memory_utilization must be in (0, 1], not {self.gpu_memory_utilization}")
         if self.kernels not in KERNEL_CHOICES:
             raise InputError(f"unknown kernels {self.kernels!r}; choose from {', '.join(KERNEL_CHOICES)}")
-        if self.group_size not in (-1, 128):
-            raise InputError(f"group_size must be -1 or 128, not {self.group_size}")
         if self.tensor_parallel_size != 1 or self.pipeline_parallel_size != 1:
             raise InputError("tensor_parallel_size and pipeline_parallel_size above 1 are not supported")
         if self.run_vlm:

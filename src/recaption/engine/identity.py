@@ -4,7 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recaption.engine.args import EngineArgs
+from recaption.errors import InputError
 from recaption.models import files
+from recaption.quant.formats.folder import read_json
+from recaption.quant.formats.recognise import Quantization, recognise
+from recaption.quant.precision import (
+    DEFAULT_GROUP_SIZE,
+    DEFAULT_PRECISION,
+    GROUP_SIZES,
+    PER_CHANNEL,
+    Precision,
+    describe_groups,
+)
 
 
 @dataclass(frozen=True)
@@ -34,13 +45,35 @@ def locate_model(args: EngineArgs) -> ModelFolders:
     return ModelFolders(config, tokenizer, weights)
 
 
+def choose_precision(args: EngineArgs, stored: Quantization | None) -> tuple[Precision, int]:
+    """The precision and group size to run at. A checkpoint fixes those of its weights, not of the cache."""
+    precision = Precision.parse(args.precision or (stored.precision.name if stored else DEFAULT_PRECISION))
+    if stored and precision.weight_bits != stored.precision.weight_bits:
+        raise InputError(
+            f"{stored.source}: the checkpoint holds {stored.precision.weight_bits}-bit weights, which "
+            f"contradicts --precision {args.precision}; leave that out, or give {stored.precision.name}"
+        )
+    if stored and precision.weight_bits == 4:
+        if args.group_size not in (None, stored.group_size):
+            raise InputError(
+                f"{stored.source}: the checkpoint is quantized {describe_groups(stored.group_size)}, which "
+                f"contradicts --group-size {args.group_size}; leave that out, or give {stored.group_size}"
+            )
+        return precision, stored.group_size
+    if args.group_size not in (None, *GROUP_SIZES):
+        raise InputError(f"group_size must be -1 or 128, not {args.group_size}")
+    return precision, (args.group_size or DEFAULT_GROUP_SIZE) if precision.weight_bits == 4 else PER_CHANNEL
+
+
 def identify_model(args: EngineArgs) -> ModelIdentity:
     """Raise InputError for bad arguments or an unknown model; otherwise say what would run."""
     args.check()
     folders = locate_model(args)
-    config = files.read_json(folders.config / "config.json")
-    precision, dtype = args.resolved_precision(), args.resolved_dtype()
-    if dtype == "auto":
-        dtype = files.stored_dtype(config)
-    name = f"{precision.name}/{dtype}" if precision.weight_bits == 16 else precision.name
+    config = read_json(folders.config / "config.json")
+    precision, group_size = choose_precision(args, recognise(folders.weights))
+    name, dtype = precision.name, args.resolved_dtype()
+    if precision.weight_bits == 16:
+        name += f"/{files.stored_dtype(config) if dtype == 'auto' else dtype}"
+    elif precision.weight_bits == 4:
+        name += "/per-channel" if group_size == PER_CHANNEL else f"/g{group_size}"
     return ModelIdentity(files.fingerprint(folders.config, folders.tokenizer, folders.weights), name)

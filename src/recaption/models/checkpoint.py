@@ -1,42 +1,121 @@
-"""Read a Hugging Face checkpoint's tensors, one at a time."""
+"""Read a checkpoint's tensors one at a time, under the names that Hugging Face gives a Llama's."""
 
+import pickle
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from recaption.errors import InputError
-from recaption.models.files import weight_files
+from recaption.quant.formats.folder import unreadable, weight_files
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+# What was read from a mapped file stays resident until the file is mapped anew.
+_REMAP_BYTES = 256 << 20
+
+
+class _SafetensorsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+
+    def tensor(self, name: str) -> Tensor:
+        with safe_open(self.path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def close(self) -> None:
+        """Nothing stays open between reads."""
+
+
+class _TorchFile:
+    """A pickled state dict. Only tensors are let out of it; no code in it is run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._mappable = path, zipfile.is_zipfile(path)
+        self._tensors: dict[str, Tensor] | None = None
+        self._bytes_read = 0
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._load().items()}
+
+    def tensor(self, name: str) -> Tensor:
+        if self._tensors is None or (self._mappable and self._bytes_read > _REMAP_BYTES):
+            self._tensors, self._bytes_read = self._load(), 0
+        self._bytes_read += self._tensors[name].nbytes
+        return self._tensors[name].detach().contiguous()
+
+    def close(self) -> None:
+        self._tensors = None
+
+    def _load(self) -> dict[str, Tensor]:
+        try:
+            state = torch.load(self.path, "cpu", weights_only=True, mmap=self._mappable)
+        except pickle.UnpicklingError as error:
+            raise ValueError("it is not a pickle of tensors alone, and no other kind is loaded") from error
+        if not isinstance(state, dict):
+            raise ValueError("it does not hold a state dict")
+        return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+class _Home(NamedTuple):
+    file: _SafetensorsFile | _TorchFile
+    name: str
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._files: dict[str, Path] = {}
+        self._homes: dict[str, _Home] = {}
+        self._latest: _SafetensorsFile | _TorchFile | None = None
         for path in weight_files(folder):
             try:
-                with safe_open(path, "pt") as file:
-                    self._files.update(dict.fromkeys(file.keys(), path))
-            except (SafetensorError, OSError) as error:
-                raise InputError(f"{path} is cut short, corrupt or unreadable: {error}") from error
+                file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _TorchFile(path)
+            except Exception as error:  # torch has errors of many types for a damaged file.
+                raise unreadable(path, error) from error
+            for stored_name in file.shapes:
+                name = str(stored_name).replace("model.language_model.", "model.", 1)
+                if name in self._homes:
+                    raise self.fault(name, f"is also in {path.name}; keep one set of weights in a folder")
+                self._homes[name] = _Home(file, stored_name)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._homes
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        """A view of the file, mapped until it is dropped: copy what is to be kept."""
-        if name not in self._files:
-            raise InputError(f"the weights in {self._folder} lack the tensor {name}")
-        path = self._files[name]
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise InputError(
-                f"{path}: {name} is {tensor.dtype}; give the plain model, which is quantized on load"
-            )
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        file, stored_name = self._home(name)
+        return file.shapes[stored_name]
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A view of the file, mapped until it is dropped: copy what is to be kept.
+
+        It must have this shape and type. The default is any float type.
+        """
+        file, stored_name = self._home(name)
+        if self._latest and self._latest is not file:
+            self._latest.close()
+        self._latest = file
+        try:
+            tensor = file.tensor(stored_name)
+        except Exception as error:
+            raise unreadable(file.path, error) from error
+        if tensor.dtype not in ((dtype,) if dtype else _FLOATS):
+            raise self.fault(name, f"is {tensor.dtype}, but should be {dtype or 'a 16- or 32-bit float'}")
         if tensor.shape != shape:
-            raise InputError(
-                f"{path}: {name} has shape {list(tensor.shape)}, but the config implies {list(shape)}"
-            )
+            raise self.fault(name, f"has shape {list(tensor.shape)}, but the config implies {list(shape)}")
         return tensor
+
+    def fault(self, name: str, problem: str) -> InputError:
+        return InputError(f"{self._home(name).file.path}: {name} {problem}")
+
+    def _home(self, name: str) -> _Home:
+        if name not in self._homes:
+            raise InputError(f"the weights in {self._folder} lack the tensor {name}")
+        return self._homes[name]

@@ -9,9 +9,20 @@ from torch import Tensor
 
 from recaption.errors import InputError
 from recaption.kernels.backend import HEAD_MULTIPLE, MAX_HEAD_SIZE, CacheShape
-from recaption.models.files import read_json, stored_dtype
+from recaption.models.files import stored_dtype
+from recaption.quant.formats.folder import read_json
 
+# The class in transformers of each model type. Vicuna and Yi are of type llama.
+_FAMILIES = {
+    "llama": "LlamaConfig",
+    "mistral": "MistralConfig",
+    "qwen2": "Qwen2Config",
+    "qwen3": "Qwen3Config",
+    "qwen2_5_vl": "Qwen2_5_VLConfig",
+    "qwen2_5_vl_text": "Qwen2_5_VLTextConfig",
+}
 _STATIC_ROPE_SCALINGS = ("linear", "llama3", "yarn")
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads")
 
 
 @dataclass(frozen=True)
@@ -29,18 +40,16 @@ class DecoderConfig:
     stored_dtype: str
     eos_token_ids: frozenset[int]
     hf_config: Any
+    """Of the text model."""
 
     @staticmethod
     def read(folder: Path) -> "DecoderConfig":
-        from transformers import LlamaConfig
-
         path = folder / "config.json"
         raw = read_json(path)
-        _refuse_unsupported(raw, path)
-        try:
-            hf_config: Any = LlamaConfig.from_dict(raw)
-        except Exception as error:  # transformers raises validation errors of several unrelated types.
-            raise InputError(f"{path} is not a valid Llama config: {' '.join(str(error).split())}") from error
+        whole_config = _parse(raw, path)
+        hf_config = whole_config.get_text_config()
+        if min(getattr(hf_config, name) for name in _SIZES) < 1:
+            raise InputError(f"{path}: each of {', '.join(_SIZES)} must be at least 1")
         generation_path = folder / "generation_config.json"
         generation = read_json(generation_path) if generation_path.exists() else {}
         config = DecoderConfig(
@@ -50,19 +59,63 @@ class DecoderConfig:
             layers=hf_config.num_hidden_layers,
             query_heads=hf_config.num_attention_heads,
             kv_heads=hf_config.num_key_value_heads,
-            head_size=hf_config.head_dim,
+            head_size=getattr(hf_config, "head_dim", None)
+            or hf_config.hidden_size // hf_config.num_attention_heads,
             norm_epsilon=hf_config.rms_norm_eps,
             context_length=hf_config.max_position_embeddings,
-            tied_head=hf_config.tie_word_embeddings,
+            tied_head=any(getattr(each, "tie_word_embeddings", False) for each in (whole_config, hf_config)),
             stored_dtype=stored_dtype(raw),
             eos_token_ids=_token_ids(hf_config.eos_token_id) | _token_ids(generation.get("eos_token_id")),
             hf_config=hf_config,
         )
-        if config.head_size > MAX_HEAD_SIZE or config.head_size % 2 or config.query_heads % config.kv_heads:
-            raise InputError(f"{path}: heads must be of even size up to {MAX_HEAD_SIZE}, in equal groups")
-        if (kind := hf_config.rope_parameters["rope_type"]) not in ("default", *_STATIC_ROPE_SCALINGS):
-            raise InputError(f"{path}: RoPE scaling of type {kind!r} is not supported")
+        config._refuse_unsupported(path)
         return config
+
+    def _refuse_unsupported(self, path: Path) -> None:
+        if self.head_size > MAX_HEAD_SIZE or self.head_size % 2 or self.query_heads % self.kv_heads:
+            raise InputError(f"{path}: heads must be of even size up to {MAX_HEAD_SIZE}, in equal groups")
+        if self.head_norms and self.head_size % HEAD_MULTIPLE:
+            raise InputError(f"{path}: the size of normalized heads must be a multiple of {HEAD_MULTIPLE}")
+        if (kind := self.hf_config.rope_parameters["rope_type"]) not in ("default", *_STATIC_ROPE_SCALINGS):
+            raise InputError(f"{path}: RoPE scaling of type {kind!r} is not supported")
+        if (activation := self.hf_config.hidden_act) not in ("silu", "swish"):
+            raise InputError(f"{path}: activation {activation!r} is not supported, only 'silu'")
+        if any(window is not None and window < 1 for window in map(self.window, range(self.layers))):
+            raise InputError(f"{path}: sliding_window must be at least 1")
+
+    @property
+    def head_norms(self) -> bool:
+        """Whether each query and key head is normalized, by `self_attn.q_norm` and `.k_norm`."""
+        return bool(self.hf_config.model_type == "qwen3")
+
+    def window(self, layer: int) -> int | None:
+        """How many positions a query of this layer sees, its own included; None for all."""
+        config = self.hf_config
+        if config.model_type == "llama":
+            return None
+        slides = config.model_type == "mistral" or config.layer_types[layer] == "sliding_attention"
+        return config.sliding_window if slides else None
+
+    def projections(self, head_size: int | None = None) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of each of a layer's projections."""
+        hidden, inner, head_size = self.hidden_size, self.intermediate_size, head_size or self.head_size
+        queries, keys = self.query_heads * head_size, self.kv_heads * head_size
+        return {
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
+            "mlp.gate_proj": (inner, hidden),
+            "mlp.up_proj": (inner, hidden),
+            "mlp.down_proj": (hidden, inner),
+        }
+
+    def has_bias(self, projection: str) -> bool:
+        family, is_attention = self.hf_config.model_type, projection.startswith("self_attn")
+        if family.startswith("qwen2"):
+            return is_attention and not projection.endswith("o_proj")
+        setting = "attention_bias" if is_attention else "mlp_bias"
+        return hasattr(type(self.hf_config), setting) and bool(getattr(self.hf_config, setting))
 
     @property
     def padded_head_size(self) -> int:
@@ -89,15 +142,16 @@ class DecoderConfig:
         return torch.cat([(angles.cos() * gain).float(), (angles.sin() * gain).float()], dim=1)
 
 
-def _refuse_unsupported(raw: dict[str, Any], path: Path) -> None:
-    if raw.get("model_type") != "llama":
-        raise InputError(f"{path}: model type {raw.get('model_type')!r} is not supported, only 'llama'")
-    if raw.get("quantization_config") or raw.get("compression_config"):
-        raise InputError(
-            f"{path} describes a quantized checkpoint; give the plain model, which is quantized on load"
-        )
-    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise InputError(f"{path}: activation {raw['hidden_act']!r} is not supported, only 'silu'")
+def _parse(raw: dict[str, Any], path: Path) -> Any:
+    import transformers
+
+    family = raw.get("model_type")
+    if not isinstance(family, str) or family not in _FAMILIES:
+        raise InputError(f"{path}: model type {family!r} is not supported, only {', '.join(_FAMILIES)}")
+    try:
+        return getattr(transformers, _FAMILIES[family]).from_dict(raw)
+    except Exception as error:  # transformers raises validation errors of several unrelated types.
+        raise InputError(f"{path} is not a valid {family} config: {' '.join(str(error).split())}") from error
 
 
 def _token_ids(value: int | list[int] | None) -> frozenset[int]:

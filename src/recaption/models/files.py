@@ -1,27 +1,39 @@
 """Find a model's files by folder or hub name, and fingerprint them. Imports no torch."""
 
 import hashlib
-import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from recaption.errors import InputError
-
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
+from recaption.quant.formats.folder import (
+    CONFIG_FILES,
+    OWN_SETTINGS,
+    OWN_SHARDS,
+    PICKLE_INDEX,
+    SAFETENSORS_INDEX,
+    TOKENIZER_FILES,
+    TRAINING_STATE,
+    read_json,
+    weight_files,
 )
-_CONFIG_FILES = ("config.json", "generation_config.json")
-_WEIGHT_INDEX = "model.safetensors.index.json"
+
+__all__ = ["fingerprint", "locate", "read_json", "stored_dtype"]
+
+_VILA_LANGUAGE_MODEL = "llm"
+_SMALL_FILES = (
+    *CONFIG_FILES,
+    *TOKENIZER_FILES,
+    *(OWN_SETTINGS, "quantize_config.json", "quant_config.json", SAFETENSORS_INDEX, PICKLE_INDEX),
+)
+# Many repositories hold their weights several times over. Only the first kind found is downloaded.
+_WEIGHT_KINDS = (
+    (OWN_SHARDS, "model*.safetensors"),
+    ("*.safetensors",),
+    ("pytorch_model*.bin", "quant_model.pt"),
+    ("*.bin", "*.pt"),
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
@@ -34,42 +46,67 @@ def locate(name: str, revision: str | None = None, cache: str | None = None, *, 
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
-        return folder
+        return _language_model(folder)
     if folder.exists():
         raise InputError(f"model {name} is a file; give the folder that holds it")
     if not _HUB_NAME.fullmatch(name):
         raise InputError(f"model folder {name} does not exist")
-    patterns = [
-        *_CONFIG_FILES,
-        *_TOKENIZER_FILES,
-        *(("model*.safetensors", _WEIGHT_INDEX) if weights else ()),
-    ]
-    return _snapshot(name, revision, cache, patterns, lambda found: _is_whole(found, weights))
+    return _snapshot(name, revision, cache, weights)
+
+
+def _language_model(folder: Path) -> Path:
+    inner = folder / _VILA_LANGUAGE_MODEL
+    return inner if (inner / "config.json").exists() else folder
 
 
 def _is_whole(folder: Path, weights: bool) -> bool:
-    needed = [folder / "config.json", folder / "tokenizer_config.json"]
-    if weights:
-        needed += _listed_weights(folder) or [folder / "model.safetensors"]
-    has_vocabulary = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
-    return has_vocabulary and all(path.exists() for path in needed)
+    has_vocabulary = any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "merges.txt")
+    )
+    has_configs = all((folder / name).exists() for name in ("config.json", "tokenizer_config.json"))
+    return has_vocabulary and has_configs and (not weights or _has_weights(folder))
 
 
-def _snapshot(
-    name: str, revision: str | None, cache: str | None, patterns: list[str], is_whole: Callable[[Path], bool]
-) -> Path:
+def _has_weights(folder: Path) -> bool:
+    try:
+        return bool(weight_files(folder))
+    except InputError:
+        return False
+
+
+def _download(name: str, revision: str | None, cache: str | None, weights: bool) -> Path:
+    import huggingface_hub
+
+    def fetch(patterns: Iterable[str], within: str) -> Path:
+        allowed = [within + pattern for pattern in patterns]
+        ignored = [within + pattern for pattern in ("*/*", *TRAINING_STATE)]
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, cache_dir=cache, allow_patterns=allowed, ignore_patterns=ignored
+            )
+        )
+
+    root, within = fetch(_SMALL_FILES, ""), ""
+    if not _is_whole(root, weights=False):
+        fetch(_SMALL_FILES, f"{_VILA_LANGUAGE_MODEL}/")
+    if (folder := _language_model(root)) != root:
+        within = f"{_VILA_LANGUAGE_MODEL}/"
+    for patterns in _WEIGHT_KINDS if weights else ():
+        fetch(patterns, within)
+        if _has_weights(folder):
+            break
+    return folder
+
+
+def _snapshot(name: str, revision: str | None, cache: str | None, weights: bool) -> Path:
     import huggingface_hub
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
     try:
         config = huggingface_hub.try_to_load_from_cache(name, "config.json", cache, revision)
-        if isinstance(config, str) and is_whole(Path(config).parent):
-            return Path(config).parent
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, cache_dir=cache, allow_patterns=patterns
-            )
-        )
+        if isinstance(config, str) and _is_whole(cached := _language_model(Path(config).parent), weights):
+            return cached
+        return _download(name, revision, cache, weights)
     except GatedRepoError as error:
         raise InputError(f"model {name} is gated: accept its terms on the hub and set HF_TOKEN") from error
     except RevisionNotFoundError as error:
@@ -81,48 +118,16 @@ def _snapshot(
         raise InputError(f"model {name} is not a folder, and could not be downloaded: {cause}") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read one of a model's JSON files, or raise InputError naming it."""
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object")
-    return content
-
-
 def stored_dtype(config: dict[str, object]) -> str:
     """The float type that `dtype="auto"` means for a model with this config.json."""
     stored = config.get("dtype") or config.get("torch_dtype")
     return "float16" if stored == "float16" else "bfloat16"
 
 
-def _listed_weights(folder: Path) -> list[Path]:
-    if not (folder / _WEIGHT_INDEX).exists() or (folder / "model.safetensors").exists():
-        return []
-    return [
-        folder / name
-        for name in sorted(set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values()))
-    ]
-
-
-def weight_files(folder: Path) -> list[Path]:
-    files = _listed_weights(folder) or sorted(folder.glob("[!.]*.safetensors"))
-    if not files:
-        raise InputError(f"{folder} holds no weights (*.safetensors)")
-    for path in files:
-        if not path.exists():
-            raise InputError(f"weight file {path} is missing")
-    return files
-
-
 def fingerprint(model: Path, tokenizer: Path, weights: Path) -> str:
     """A digest of the config, the tokenizer and samples of the weights: the same wherever they lie."""
     vocabulary = "tokenizer.json" if (tokenizer / "tokenizer.json").exists() else "tokenizer.model"
-    small = [model / name for name in _CONFIG_FILES]
+    small = [model / name for name in CONFIG_FILES]
     small += [tokenizer / name for name in (vocabulary, "tokenizer_config.json", "chat_template.jinja")]
     digest = hashlib.sha256()
     try:

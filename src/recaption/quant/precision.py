@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from recaption.errors import InputError
 
 DEFAULT_PRECISION = "w8a8kv8"
+PER_CHANNEL, DEFAULT_GROUP_SIZE = -1, 128
+GROUP_SIZES = (PER_CHANNEL, DEFAULT_GROUP_SIZE)
+"""The groups that we quantize 4-bit weights in. Others' checkpoints may have more."""
 
 
 @dataclass(frozen=True)
@@ -16,13 +19,25 @@ class Precision:
     @staticmethod
     def parse(text: str) -> "Precision":
         name = _ALIASES.get(text.lower(), text.lower())
-        if name not in _PRECISIONS:
-            raise InputError(f"precision {text!r} is not supported; choose from {', '.join(_PRECISIONS)}")
-        return _PRECISIONS[name]
+        if name not in PRECISIONS:
+            raise InputError(f"precision {text!r} is not supported; choose from {', '.join(PRECISIONS)}")
+        return PRECISIONS[name]
 
 
-_ALIASES = {"w8a8": "w8a8kv8"}
-_PRECISIONS = {
+_ALIASES = {"w4a8": "w4a8kv8", "w8a8": "w8a8kv8"}
+PRECISIONS = {
     precision.name: precision
-    for precision in (Precision("w8a8kv8", 8, 8), Precision("w16a16kv8", 16, 8), Precision("w16a16", 16, 16))
+    for precision in (
+        Precision("w4a8kv4", 4, 4),
+        Precision("w4a8kv8", 4, 8),
+        Precision("w8a8kv4", 8, 4),
+        Precision("w8a8kv8", 8, 8),
+        Precision("w16a16kv4", 16, 4),
+        Precision("w16a16kv8", 16, 8),
+        Precision("w16a16", 16, 16),
+    )
 }
+
+
+def describe_groups(group_size: int) -> str:
+    return "per channel" if group_size == PER_CHANNEL else f"in groups of {group_size}"

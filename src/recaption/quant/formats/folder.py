@@ -1,0 +1,121 @@
+"""The files of a checkpoint's folder. Imports no torch."""
+
+import json
+import pickletools
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from recaption.errors import InputError
+
+CONFIG_FILES = ("config.json", "generation_config.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+OWN_VERSION = 1
+OWN_SETTINGS = "recaption.json"
+# Not Hugging Face's names, so that transformers never takes our shards for a plain model's.
+OWN_SHARDS = "recaption-*.safetensors"
+SAFETENSORS_INDEX, PICKLE_INDEX = "model.safetensors.index.json", "pytorch_model.bin.index.json"
+TRAINING_STATE = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
+# A torch file from before the zip format starts with this many pickles; the last is the state dict.
+_LEGACY_PICKLES = 4
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a model's JSON files, or raise InputError naming it."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return content
+
+
+def read_own_settings(folder: Path) -> dict[str, Any] | None:
+    """The settings of one of our own checkpoints, or None if the folder holds another kind."""
+    path = folder / OWN_SETTINGS
+    if not path.exists():
+        if any(folder.glob(OWN_SHARDS)):
+            raise InputError(f"{path} is missing: the checkpoint is unfinished, or was copied in part")
+        return None
+    settings = read_json(path)
+    version, shards = settings.get("format_version"), settings.get("shards")
+    if isinstance(version, int) and version > OWN_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads {OWN_VERSION}: upgrade recaption"
+        )
+    if version != OWN_VERSION or not (shards and isinstance(shards, list) and _are_text(shards)):
+        raise InputError(f"{path} is corrupt: it lacks a valid format_version or list of shards")
+    return settings
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files of one kind that hold the weights: safetensors if there are any, or else torch's."""
+    if settings := read_own_settings(folder):
+        files = [folder / name for name in settings["shards"]]
+    else:
+        listed = _listed(folder, SAFETENSORS_INDEX, "model.safetensors")
+        listed_pickles = _listed(folder, PICKLE_INDEX, "pytorch_model.bin")
+        pickles = {*folder.glob("[!.]*.bin"), *folder.glob("[!.]*.pt")} - {folder / n for n in TRAINING_STATE}
+        # Converters copy their source's index along. It is stale if none of its files came too.
+        choices = listed, sorted(folder.glob("[!.]*.safetensors")), listed_pickles, sorted(pickles)
+        files = next((each for each in choices if any(map(Path.exists, each))), listed or listed_pickles)
+    if not files:
+        raise InputError(f"{folder} holds no weights (*.safetensors, *.bin or *.pt)")
+    for path in files:
+        if not path.exists():
+            raise InputError(f"weight file {path} is missing")
+    return files
+
+
+def _listed(folder: Path, index: str, unsharded: str) -> list[Path]:
+    if not (folder / index).exists() or (folder / unsharded).exists():
+        return []
+    homes = read_json(folder / index).get("weight_map", {})
+    if not (isinstance(homes, dict) and _are_text(list(homes.values()))):
+        raise InputError(f"{folder / index} is corrupt: its weight_map does not map tensors to files")
+    return [folder / name for name in sorted(set(homes.values()))]
+
+
+def _are_text(values: list[object]) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def mentioned_names(path: Path) -> set[str]:
+    """The names of a weight file's tensors, among other strings. A pickle is only scanned, never run."""
+    try:
+        with path.open("rb") as file:
+            if path.suffix == ".safetensors":
+                size = int.from_bytes(file.read(8), "little")
+                if size > path.stat().st_size:
+                    raise ValueError("its header is longer than the file")
+                return set(json.loads(file.read(size)).keys())
+            is_zip = file.read(2) == b"PK"
+            file.seek(0)
+            if not is_zip:
+                return {name for _ in range(_LEGACY_PICKLES) for name in _strings(file)}
+            with zipfile.ZipFile(file) as archive:
+                (member,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+                return _strings(archive.read(member))
+    except Exception as error:  # Three parsers, each with errors of several types for garbage.
+        raise unreadable(path, error) from error
+
+
+def _strings(pickle: Any) -> set[str]:
+    return {value for _, value, _ in pickletools.genops(pickle) if isinstance(value, str)}
+
+
+def unreadable(path: Path, error: Exception) -> InputError:
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return InputError(f"{path} is cut short, corrupt or unreadable: {cause}")

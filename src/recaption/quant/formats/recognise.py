@@ -1,0 +1,165 @@
+"""Tell from a checkpoint's contents how its weights are quantized. Imports no torch."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from recaption.errors import InputError
+from recaption.quant.formats.folder import (
+    OWN_SETTINGS,
+    mentioned_names,
+    read_json,
+    read_own_settings,
+    weight_files,
+)
+from recaption.quant.precision import GROUP_SIZES, PER_CHANNEL, PRECISIONS, Precision
+
+# The kernels' GROUP_MULTIPLE, which cannot be imported without torch.
+_GROUP_MULTIPLE = 32
+_QSERVE_MARKS = {"s2_scales": (4, 128), "s1_szeros": (4, PER_CHANNEL), "dequant_scale": (8, PER_CHANNEL)}
+_OTHER_MARKS = ("qweight", "weight_packed", "weight_scale", "nibbles", "codes")
+
+
+class Format(StrEnum):
+    OWN = "recaption"
+    QSERVE = "QServe"
+    AWQ = "AWQ"
+    GPTQ = "GPTQ"
+    COMPRESSED_TENSORS = "compressed-tensors"
+
+
+@dataclass(frozen=True)
+class Quantization:
+    format: Format
+    source: Path
+    """The file that says so."""
+    precision: Precision
+    """What it runs at, unless another cache is asked for."""
+    group_size: int
+    made_for: str | None = None
+    """The activations that it expects, if they are not int8 with one scale a token."""
+    symmetric: bool = False
+    """compressed-tensors: there are no zero points."""
+    packed: bool = False
+    """compressed-tensors: the codes are in int32 words."""
+    zero_bias: int = 0
+    """GPTQ: what to add to a stored zero point."""
+
+
+def recognise(folder: Path) -> Quantization | None:
+    """How the weights in `folder` are quantized, or None if they are plain."""
+    if settings := read_own_settings(folder):
+        return _own(folder / OWN_SETTINGS, settings)
+    if declared := _declaration(folder):
+        path, config = declared
+        try:
+            method = config.get("quant_method")
+            if method not in _DECLARED_FORMATS:
+                known = ", ".join(_DECLARED_FORMATS)
+                raise InputError(f"{path}: quantization method {method!r} is not supported, only {known}")
+            return _DECLARED_FORMATS[method](path, config)
+        except (KeyError, TypeError, AttributeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{path}: the description of the quantization is not valid: {cause}") from error
+    for path in weight_files(folder):  # QServe records nothing; its tensors' names tell.
+        endings = {name.rpartition(".")[2] for name in mentioned_names(path)}
+        for mark, (bits, group_size) in _QSERVE_MARKS.items():
+            if mark in endings:
+                return _imported(Format.QSERVE, path, bits, group_size)
+        if "s1_scales" not in endings and (mark := min(endings.intersection(_OTHER_MARKS), default="")):
+            raise InputError(f"{path} holds quantized tensors (*.{mark}), but no config beside it says how")
+    return None
+
+
+def _declaration(folder: Path) -> tuple[Path, Any] | None:
+    if (path := folder / "config.json").exists():
+        config = read_json(path)
+        if declared := config.get("quantization_config") or config.get("compression_config"):
+            return path, declared
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if (path := folder / name).exists():
+            return path, {"quant_method": method} | read_json(path)
+    return None
+
+
+def _own(path: Path, settings: dict[str, Any]) -> Quantization:
+    precision, group_size = str(settings.get("precision")), settings.get("group_size")
+    if precision not in PRECISIONS or group_size not in GROUP_SIZES:
+        raise InputError(f"{path} is corrupt: precision {precision!r} with group size {group_size!r}")
+    return Quantization(Format.OWN, path, PRECISIONS[precision], int(group_size))
+
+
+def _awq(path: Path, config: dict[str, Any]) -> Quantization:
+    config = {"bits": config.get("w_bit"), "group_size": config.get("q_group_size")} | config  # Older names.
+    _require(path, "AWQ version", (config.get("version") or "gemm").lower(), "gemm")
+    _require(path, "AWQ zero_point", config.get("zero_point", True), True)
+    _require(path, "AWQ bits", config["bits"], 4)
+    return _imported(Format.AWQ, path, 4, config["group_size"], made_for="float")
+
+
+def _gptq(path: Path, config: dict[str, Any]) -> Quantization:
+    layout = config.get("checkpoint_format") or config.get("format") or "gptq"
+    _require(path, "GPTQ format", "marlin" if config.get("is_marlin_format") else layout, "gptq", "gptq_v2")
+    _require(path, "GPTQ pack_dtype", config.get("pack_dtype") or "int32", "int32")
+    for pattern, changes in (config.get("dynamic") or {}).items():
+        if any(changes.get(key, config[key]) != config[key] for key in ("bits", "group_size") if changes):
+            raise InputError(f"{path}: other bits or groups for some layers ({pattern}) are not supported")
+    bits, group_size = config["bits"], config["group_size"]
+    return _imported(Format.GPTQ, path, bits, group_size, made_for="float", zero_bias=int(layout == "gptq"))
+
+
+def _compressed_tensors(path: Path, config: dict[str, Any]) -> Quantization:
+    _require(path, "compressed-tensors format", config["format"], "int-quantized", "pack-quantized")
+    _require(path, "sparsity format", (config.get("sparsity_config") or {}).get("format", "dense"), "dense")
+    if config.get("transform_config"):
+        raise InputError(f"{path}: transforms of the activations (transform_config) are not supported")
+    schemes = {_scheme(path, group, config["format"]) for group in config["config_groups"].values()}
+    if len(schemes) != 1:
+        raise InputError(f"{path}: config_groups must hold one scheme for all layers, not {len(schemes)}")
+    return schemes.pop()
+
+
+def _scheme(path: Path, group: dict[str, Any], layout: str) -> Quantization:
+    weights, inputs = group["weights"], group.get("input_activations")
+    _require(path, "weight type", weights.get("type", "int"), "int")
+    strategy = weights.get("strategy") or ("group" if weights.get("group_size") else "tensor")
+    _require(path, "weight strategy", strategy, "tensor", "channel", "group")
+    made_for: str | None = "float"
+    if inputs:
+        kind = f"{inputs.get('type', 'int')}{inputs['num_bits']}"
+        dynamic, symmetric = inputs.get("dynamic"), inputs.get("symmetric", True)
+        made_for = f"{'' if dynamic else 'static '}{'' if symmetric else 'asymmetric '}{kind}"
+    return _imported(
+        Format.COMPRESSED_TENSORS,
+        path,
+        weights["num_bits"],
+        weights["group_size"] if strategy == "group" else PER_CHANNEL,
+        made_for=None if made_for == "int8" else made_for,
+        symmetric=bool(weights.get("symmetric", True)),
+        packed=layout == "pack-quantized",
+    )
+
+
+_DECLARED_FORMATS = {"awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensors}
+
+
+def _imported(format: Format, path: Path, bits: int, group_size: int, **details: Any) -> Quantization:
+    _require(path, f"{format} bits", bits, 4, 8)
+    if group_size != PER_CHANNEL:
+        if not isinstance(group_size, int) or group_size < 1 or group_size % _GROUP_MULTIPLE:
+            raise InputError(
+                f"{path}: group size {group_size!r} is not -1 or a multiple of {_GROUP_MULTIPLE}"
+            )
+        if bits == 8:
+            raise InputError(
+                f"{path}: 8-bit weights in groups cannot be run exactly; "
+                "give the plain model, which is quantized to 8 bits on load"
+            )
+    return Quantization(format, path, Precision.parse(f"w{int(bits)}a8"), int(group_size), **details)
+
+
+def _require(path: Path, what: str, value: object, *supported: object) -> None:
+    if value not in supported:
+        choices = " or ".join(map(repr, supported))
+        raise InputError(f"{path}: {what} {value!r} is not supported, only {choices}")
