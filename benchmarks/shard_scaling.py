@@ -87,7 +87,7 @@ def measure(rows: int, parent: Path | None) -> tuple[float, int, int, int, float
         shard, model = Path(folder, "shard.json"), Path(folder, "model")
         model.mkdir()
         (model / "config.json").write_text("{}")
-        (model / "model.safetensors").write_bytes(bytes(1 << 20))  # Only ever fingerprinted.
+        (model / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")  # Never loaded.
         fresh.submit(make_shard, shard, rows).result()
         size = shard.stat().st_size
         return *fresh.submit(rewrite, shard, model).result(), size, skip(shard, model)
