@@ -1,0 +1,88 @@
+"""One decoder layer in float32 torch, taken apart so that calibration can look between its steps."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from recaption.kernels.backend import RmsNorm
+from recaption.kernels.torch_cache import apply_rotary, visible
+from recaption.models.checkpoint import Checkpoint
+from recaption.models.config import DecoderConfig
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Linear layers that share an input, stacked, with the norm before them."""
+
+    sizes: dict[str, int]
+    """Each part's name in the checkpoint, and its number of outputs."""
+    weight: Tensor
+    bias: Tensor | None
+    norm: RmsNorm | None = None
+    norm_name: str = ""
+
+    def inputs(self, x: Tensor) -> Tensor:
+        return self.norm(x) if self.norm else x
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(self.inputs(x), self.weight, self.bias)
+
+
+def gate(stacked: Tensor) -> Tensor:
+    gates, ups = stacked.chunk(2, dim=-1)
+    return functional.silu(gates).mul_(ups)
+
+
+class FloatLayer:
+    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, index: int, rotary: Tensor) -> None:
+        self._config, self._checkpoint, self._rotary = config, checkpoint, rotary
+        self._window = config.window(index)
+        self.name = f"model.layers.{index}"
+        hidden, inner = config.hidden_size, config.intermediate_size
+        queries, keys = config.query_heads * config.head_size, config.kv_heads * config.head_size
+        self.qkv = self._projection("self_attn", hidden, "input_layernorm", q=queries, k=keys, v=keys)
+        self.attention_out = self._projection("self_attn", queries, o=hidden)
+        self.gate_up = self._projection("mlp", hidden, "post_attention_layernorm", gate=inner, up=inner)
+        self.down = self._projection("mlp", inner, down=hidden)
+        names = [f"{self.name}.self_attn.{side}_norm.weight" for side in "qk"]
+        self.head_norms = {name: self._norm(name, config.head_size) for name in names if name in checkpoint}
+
+    def heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """One window's queries and keys after RoPE, and its values, as [position, head, size]."""
+        config = self._config
+        counts = [config.query_heads, config.kv_heads, config.kv_heads]
+        queries, keys, values = qkv.unflatten(1, (-1, config.head_size)).split(counts, dim=1)
+        if self.head_norms:
+            query_norm, key_norm = self.head_norms.values()
+            queries, keys = query_norm(queries), key_norm(keys)
+        return apply_rotary(queries, self._rotary), apply_rotary(keys, self._rotary), values
+
+    def attend(self, qkv: Tensor) -> Tensor:
+        queries, keys, values = (x.transpose(0, 1)[None] for x in self.heads(qkv))
+        length, mask = len(qkv), None
+        if self._window and self._window < length:
+            mask = visible(torch.arange(length, device=qkv.device), length, self._window)
+        output = functional.scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=mask is None, enable_gqa=True
+        )
+        return output[0].transpose(0, 1).flatten(1)
+
+    def _projection(self, block: str, inputs: int, norm: str = "", **outputs: int) -> Projection:
+        sizes = {f"{self.name}.{block}.{part}_proj": size for part, size in outputs.items()}
+        weight = torch.cat([self._read(f"{name}.weight", size, inputs) for name, size in sizes.items()])
+        bias = None
+        if any(f"{name}.bias" in self._checkpoint for name in sizes):
+            bias = torch.cat([self._read(f"{name}.bias", size) for name, size in sizes.items()])
+        norm_name = f"{self.name}.{norm}.weight" if norm else ""
+        return Projection(sizes, weight, bias, self._norm(norm_name, inputs) if norm else None, norm_name)
+
+    def _norm(self, name: str, size: int) -> RmsNorm:
+        return RmsNorm(self._read(name, size), self._config.norm_epsilon)
+
+    def _read(self, name: str, *shape: int) -> Tensor:
+        values = self._checkpoint.read(name, *shape).to(self._rotary.device, torch.float32, copy=True)
+        if not values.isfinite().all():
+            raise self._checkpoint.fault(name, "holds values that are not finite")
+        return values

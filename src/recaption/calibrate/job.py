@@ -1,0 +1,176 @@
+"""`recaption quantize`: from a plain model to a scored checkpoint."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from recaption.calibrate import layerwise, text
+from recaption.calibrate.float_layer import FloatLayer
+from recaption.calibrate.score import Score, score
+from recaption.engine import EngineArgs
+from recaption.engine.identity import choose_precision, identify_model, locate_model
+from recaption.engine.llm_engine import LLMEngine
+from recaption.engine.startup import load_model, start_backend
+from recaption.errors import InputError
+from recaption.kernels.backend import HEAD_MULTIPLE, RmsNorm
+from recaption.models.checkpoint import Checkpoint
+from recaption.models.config import DecoderConfig
+from recaption.models.tokenizer import TextCodec, load_tokenizer
+from recaption.quant.formats.own import CheckpointWriter
+from recaption.quant.formats.recognise import recognise
+from recaption.quant.rounding import round_weight
+from recaption.quant.weights import QuantizedWeight, row_slices
+
+WINDOW_TOKENS, HELD_OUT_WINDOWS = 512, 4
+# Prompts for calibration are answered in at most this context, which keeps the KV pool's floor low.
+_CHAT_CONTEXT = 2048
+
+Progress = Callable[[str, int, int], None]
+"""Takes what is being counted, how many are done, and how many there are."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Plain text, or questions for the model to answer. With neither, it answers questions of ours."""
+
+    windows: int
+    source: str = "generated"
+    plain_text: str | None = None
+    questions: Iterable[str] | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    description: str
+    size: int
+    score: Score
+
+
+def quantize_model(
+    args: EngineArgs, output: Path, calibration: Calibration, overwrite: bool, progress: Progress
+) -> Report:
+    """Write `args.model` at `args.precision`, and score the result on text that it was not fitted to."""
+    job = _Job(args)
+    settings = {"source": identify_model(args).fingerprint, "calibration": calibration.source}
+    folders = job.folders
+    with CheckpointWriter(
+        output, folders.config, folders.tokenizer, job.precision.name, job.group_size, settings, overwrite
+    ) as writer:
+        windows = job.windows(calibration, progress)
+        settings["calibration_tokens"] = sum(map(len, windows.calibration))
+        last_states = job.write(writer, windows, progress)
+    one_window = dataclasses.replace(
+        args, model=str(output), tokenizer=None, max_model_len=job.window_tokens, max_num_seqs=1
+    )
+    model = load_model(one_window)
+    result = score(model, windows.held_out, lambda number: job.float_logits(last_states[number]))
+    size = sum(path.stat().st_size for path in output.iterdir())
+    return Report(f"{job.precision.name}, {model.model_config.kernels}", size, result)
+
+
+class _Job:
+    def __init__(self, args: EngineArgs) -> None:
+        args.check()
+        self._args, self._backend = args, start_backend(args)
+        self.precision, self.group_size = choose_precision(args, None)
+        if self.precision.kv_bits == 16:
+            raise InputError(f"{self.precision.name} is not quantized: use the model as it is")
+        self.folders = locate_model(args)
+        if stored := recognise(self.folders.weights):
+            raise InputError(f"{args.model} is quantized already ({stored.format}); give the plain model")
+        self._config = config = DecoderConfig.read(self.folders.config)
+        if config.head_size % HEAD_MULTIPLE:
+            raise InputError(
+                f"{args.model} has heads of {config.head_size}, not a multiple of {HEAD_MULTIPLE}"
+            )
+        self._checkpoint = Checkpoint(self.folders.weights)
+        self.window_tokens = min(WINDOW_TOKENS, config.context_length)
+        self._embeddings = "model.embed_tokens.weight"
+        if config.tied_head and self._embeddings not in self._checkpoint:
+            self._embeddings = "lm_head.weight"
+        self._head = self._embeddings if config.tied_head else "lm_head.weight"
+
+    def windows(self, calibration: Calibration, progress: Progress) -> text.Windows:
+        tokenizer = load_tokenizer(self.folders.tokenizer, trust_remote_code=self._args.trust_remote_code)
+        codec = TextCodec(tokenizer)
+        if calibration.plain_text is not None:
+            tokens = codec.encode_shielded(codec.shield(calibration.plain_text), add_special_tokens=False)
+        else:
+            context = min(_CHAT_CONTEXT, self._config.context_length)
+            engine = LLMEngine(
+                dataclasses.replace(
+                    self._args,
+                    precision="w8a8kv8",
+                    group_size=None,
+                    ifb_mode=True,
+                    max_model_len=context,
+                    max_num_seqs=64,
+                )
+            )
+            wanted = (calibration.windows + HELD_OUT_WINDOWS) * self.window_tokens
+            questions = text.own_questions() if calibration.questions is None else calibration.questions
+            tokens = text.answered(
+                engine, questions, wanted, lambda done: progress("tokens of text", min(done, wanted), wanted)
+            )
+        first = [token for token in codec.encode("") if token == tokenizer.bos_token_id]
+        return text.cut_windows(tokens, first, self.window_tokens, calibration.windows, HELD_OUT_WINDOWS)
+
+    def write(self, writer: CheckpointWriter, windows: text.Windows, progress: Progress) -> list[Tensor]:
+        """Write every tensor, and return the float model's last hidden states for the held-out windows."""
+        config, device = self._config, self._backend.device
+        for name in {self._embeddings, self._head}:
+            writer.add_tensor(name, self._table(name))
+        writer.add_tensor("model.norm.weight", self._final_norm.gain)
+        exact, held_out = (
+            list(self._table(self._embeddings)[torch.tensor(tokens)].to(device, torch.float32))
+            for tokens in (windows.calibration, windows.held_out)
+        )
+        rounded = [hidden.clone() for hidden in exact] if self.precision.weight_bits == 4 else []
+        rotary = config.rotary_table(self.window_tokens).to(device)
+        for index in range(config.layers):
+            progress("layers", index, config.layers)
+            layer = FloatLayer(config, self._checkpoint, index, rotary)
+            stored = layerwise.attention_constants(layer, rounded or exact)
+            if rounded:
+                stored |= layerwise.round_to_4_bits(layer, exact, rounded, self.group_size)
+            else:
+                stored |= self._wider_weights(layer)
+                layerwise.run_float(layer, exact)
+            layerwise.run_float(layer, held_out)
+            for name, value in stored.items():
+                if isinstance(value, QuantizedWeight):
+                    writer.add_weight(name, value)
+                else:
+                    writer.add_tensor(name, value)
+        progress("layers", config.layers, config.layers)
+        return held_out
+
+    def float_logits(self, hidden: Tensor) -> Tensor:
+        normed = self._final_norm(hidden)
+        return torch.cat([normed @ rows.to(normed).T for rows in row_slices(self._table(self._head))], dim=1)
+
+    def _wider_weights(self, layer: FloatLayer) -> layerwise.Stored:
+        """Rotation alone makes 8-bit rounding accurate, and 16-bit weights are kept as they are."""
+        stored: layerwise.Stored = {}
+        for projection in (layer.qkv, layer.attention_out, layer.gate_up, layer.down):
+            stored |= layerwise.unquantized_parts(projection)
+            for name, outputs in projection.sizes.items():
+                weight = self._checkpoint.read(f"{name}.weight", outputs, projection.weight.shape[1])
+                if self.precision.weight_bits == 8:
+                    stored[name] = round_weight(self._backend, weight, 8, self.group_size)
+                else:
+                    stored[f"{name}.weight"] = weight
+        return stored
+
+    def _table(self, name: str) -> Tensor:
+        return self._checkpoint.read(name, self._config.vocab_size, self._config.hidden_size)
+
+    @functools.cached_property
+    def _final_norm(self) -> RmsNorm:
+        gain = self._checkpoint.read("model.norm.weight", self._config.hidden_size)
+        return RmsNorm(gain.to(self._backend.device, torch.float32, copy=True), self._config.norm_epsilon)

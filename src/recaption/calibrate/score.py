@@ -1,0 +1,32 @@
+"""How closely a written checkpoint, run by the engine, follows the float model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recaption.engine.sequence import Plan, Sequence, Span
+from recaption.engine.startup import LoadedModel
+
+
+@dataclass(frozen=True)
+class Score:
+    tokens: int
+    mean_kl: float
+    same_top_token: float
+
+
+def score(model: LoadedModel, windows: list[list[int]], float_logits: Callable[[int], Tensor]) -> Score:
+    """`float_logits` gives the float model's logits for the window of that number."""
+    divergences, agreements = [], []
+    for number, window in enumerate(windows):
+        blocks = list(range(-(-len(window) // model.cache_config.block_size)))
+        plan = Plan([Span(Sequence(window, first_wanted=0, blocks=blocks), 0, len(window))])
+        ours = torch.from_numpy(np.stack(list(model.runner.run(plan)))).log_softmax(1)
+        theirs = float_logits(number).cpu().log_softmax(1)
+        agreements.append(ours.argmax(1) == theirs.argmax(1))
+        divergences.append(torch.nn.functional.kl_div(ours, theirs, reduction="none", log_target=True).sum(1))
+    divergence, agreement = torch.cat(divergences), torch.cat(agreements)
+    return Score(len(divergence), divergence.mean().item(), agreement.float().mean().item())

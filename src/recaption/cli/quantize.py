@@ -1,0 +1,79 @@
+"""Calibrate and quantize a model, and write a folder that --model loads."""
+
+import argparse
+import time
+
+from recaption.cli import flags
+from recaption.cli.console import LOG_EVERY_SECONDS, duration, logger
+from recaption.engine.args import DEFAULT_MODEL, EngineArgs
+from recaption.worker import calibration_input
+from recaption.worker.plan import DEFAULT_CAPTION_KEY
+from recaption.worker.report import ExitCode
+from recaption.worker.stop import Stop
+
+
+def add_flags(parser: flags.Parser) -> None:
+    parser.usage = "%(prog)s --model M --precision P --output DIR [options]"
+    parser.flag(
+        "--model", f"hub name or folder (default: {DEFAULT_MODEL})", default=DEFAULT_MODEL, metavar="M"
+    )
+    parser.flag("--precision", "such as w4a8kv4, w4a8kv8 or w8a8kv4", required=True, metavar="P")
+    parser.flag(
+        "--group-size", "of 4-bit weights: 128 (default), or -1 for per channel", type=int, metavar="G"
+    )
+    parser.flag("--output", "the folder to write", type=flags.path, required=True, metavar="DIR")
+    parser.switch("--overwrite", "replace a checkpoint that is already there")
+    help = "plain text, or JSON shards (default: text that the model generates)"
+    parser.flag("--calib", help, type=flags.path, metavar="FILE|DIR")
+    parser.flag("--caption_key", "the shards' field of captions", default=DEFAULT_CAPTION_KEY, metavar="K")
+    help = "how many windows of 512 tokens to calibrate on (default: 32)"
+    parser.flag("--calib-windows", help, type=flags.at_least(1), default=32, metavar="N")
+    parser.flag("--device", "cpu (default) or a torch device", default="auto")
+    parser.flag("--threads", "CPU threads (default: the cores this process may use)", type=flags.at_least(1))
+    parser.flag("--revision", "branch, tag or commit of a hub model")
+    parser.switch("--trust-remote-code", "let transformers run the model folder's own tokenizer code")
+
+
+def run(args: argparse.Namespace, stop: Stop) -> int:
+    plain_text = questions = None
+    if args.calib and calibration_input.is_shards(args.calib):
+        questions = calibration_input.read_questions(args.calib, args.caption_key)
+    elif args.calib:
+        plain_text = calibration_input.read_text(args.calib)
+    engine_args = EngineArgs.from_cli_args(args)
+    if args.device not in ("auto", "cpu"):
+        engine_args.kernels = "reference"
+    with stop.interruptible():  # The output appears whole or not at all.
+        from recaption.calibrate.job import Calibration, quantize_model
+
+        source = args.calib.resolve().name if args.calib else "generated"
+        calibration = Calibration(args.calib_windows, source, plain_text, questions)
+        report = quantize_model(
+            engine_args, args.output.expanduser(), calibration, args.overwrite, _Progress()
+        )
+    score = report.score
+    print(f"Wrote {args.output}: {report.size / 1e6:,.0f} MB at {report.description}.")
+    print(
+        f"Against float32, on {score.tokens:,} tokens that it was not calibrated on: "
+        f"mean KL {score.mean_kl:.4f}, same top token {score.same_top_token:.1%}."
+    )
+    return ExitCode.DONE
+
+
+class _Progress:
+    """A line when a stage starts, when it ends, and now and then between."""
+
+    def __init__(self) -> None:
+        self._stage, self._done, self._start, self._shown = "", 0, 0.0, 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.perf_counter()
+        if stage != self._stage:
+            self._stage, self._start = stage, now
+            logger.info("%s/%s %s", f"{done:,}", f"{total:,}", stage)
+        elif done != self._done and (done == total or now - self._shown >= LOG_EVERY_SECONDS / 3):
+            left = duration((now - self._start) * (total - done) / done)
+            logger.info("%s/%s %s, %s left", f"{done:,}", f"{total:,}", stage, left)
+        else:
+            return
+        self._done, self._shown = done, now

@@ -1,0 +1,195 @@
+import json
+import random
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from recaption.calibrate.gptq import Moments, quantize_layer
+from recaption.calibrate.text import cut_windows
+from recaption.cli import main
+from recaption.errors import InputError
+from recaption.kernels.hadamard import rotate
+from recaption.quant.rounding import Int4Grid
+from recaption.worker.calibration_input import read_text
+from tests.engines import generate, greedy, make_engine
+from tests.tiny import save_tiny_model
+
+WORDS = "a the red café dog runs past old boats under grey skies and sleeps".split()  # noqa: SIM905
+
+
+def prose(seed, words):
+    return " ".join(random.Random(seed).choices(WORDS, k=words))
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    (tmp_path / "text.txt").write_text(prose(0, 1500), encoding="utf-8")
+    return tmp_path / "text.txt"
+
+
+def quantize(model, output, precision, *options):
+    arguments = [
+        "--model",
+        model,
+        "--output",
+        output,
+        "--precision",
+        precision,
+        "--calib-windows",
+        8,
+        *options,
+    ]
+    return main(["quantize", *map(str, arguments)])
+
+
+def divergence(model, folder, **options):
+    """The mean KL divergence from transformers, on other prose."""
+    engine = make_engine(folder, **options)
+    tokens = engine.tokenizer.encode(prose(1, 100))
+    found = generate(engine, tokens, greedy(1, prompt_logprobs=260))["prompt_logprobs"][1:]
+    ours = torch.tensor([[position[token] for token in range(260)] for position in found])
+    with torch.no_grad():
+        theirs = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+
+
+@pytest.mark.parametrize(
+    ("group_size", "variant"),
+    [(128, {"tie_word_embeddings": True}), (-1, {"attention_bias": True, "mlp_bias": True})],
+)
+def test_calibration_beats_rounding_and_reports_the_truth(tmp_path, text_file, capsys, group_size, variant):
+    model = save_tiny_model(tmp_path / "plain", **variant)
+    assert (
+        quantize(tmp_path / "plain", tmp_path / "q", "w4a8", "--calib", text_file, "--group-size", group_size)
+        == 0
+    )
+    printed = capsys.readouterr()
+    assert "2/2 layers" in printed.err
+    calibrated = divergence(model, tmp_path / "q")
+    assert calibrated < 0.6 * divergence(model, tmp_path / "plain", precision="w4a8", group_size=group_size)
+    assert float(re.search(r"mean KL ([\d.]+)", printed.out)[1]) == pytest.approx(calibrated, rel=0.3)
+
+
+@pytest.mark.parametrize("precision", ["w8a8kv4", "w16a16kv4"])
+def test_key_constants_tame_outlying_keys(tmp_path, text_file, precision):
+    model = save_tiny_model(tmp_path / "plain", attention_bias=True)
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias.data[15::32] = 150
+    model.save_pretrained(tmp_path / "plain")
+    assert quantize(tmp_path / "plain", tmp_path / "q", precision, "--calib", text_file) == 0
+    assert divergence(model, tmp_path / "q") < 0.3 * divergence(
+        model, tmp_path / "plain", precision=precision
+    )
+
+
+def test_without_text_the_model_writes_its_own_and_a_rerun_is_identical(tiny_model, tmp_path):
+    for name in ("one", "two"):
+        assert quantize(tiny_model, tmp_path / name, "w4a8kv4") == 0
+    one, two = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("one", "two")
+    )
+    assert one == two
+    assert json.loads(one["recaption.json"])["settings"]["calibration_tokens"] == 8 * 512
+    assert "w4a8kv4" in make_engine(tmp_path / "one").describe()
+
+
+def test_shards_as_calibration(tiny_model, tmp_path, capsys):
+    (tmp_path / "data").mkdir()
+    rows = {str(i): {"long": prose(i, 30) if i else None} for i in range(20)}
+    (tmp_path / "data" / "0.json").write_text(json.dumps(rows))
+    assert quantize(tiny_model, tmp_path / "q", "w4a8", "--calib", tmp_path / "data") == 2
+    assert "the fields are: 'long'" in capsys.readouterr().err
+    assert (
+        quantize(tiny_model, tmp_path / "q", "w4a8", "--calib", tmp_path / "data", "--caption_key", "long")
+        == 0
+    )
+    assert [path.name for path in (tmp_path / "data").iterdir()] == ["0.json"]
+
+
+def test_a_folder_is_never_replaced_unasked(tiny_model, tmp_path, text_file, capsys):
+    options = "--calib", text_file
+    assert quantize(tiny_model, tmp_path / "q", "w8a8", *options) == 0
+    assert quantize(tiny_model, tmp_path / "q", "w4a8", *options) == 2
+    assert quantize(tmp_path / "q", tmp_path / "again", "w4a8", *options) == 2
+    assert quantize(tiny_model, tiny_model, "w4a8", *options, "--overwrite") == 2
+    errors = capsys.readouterr().err
+    assert all(
+        cause in errors for cause in ("--overwrite", "quantized already", "not a recaption checkpoint")
+    )
+    assert "w8a8kv8" in make_engine(tmp_path / "q").describe()
+    assert quantize(tiny_model, tmp_path / "q", "w4a8", *options, "--overwrite") == 0
+    assert "w4a8kv8" in make_engine(tmp_path / "q").describe()
+
+
+def test_a_killed_job_leaves_nothing_that_loads(tmp_path, text_file):
+    save_tiny_model(tmp_path / "plain", num_hidden_layers=12)
+    options = ["--model", tmp_path / "plain", "--precision", "w4a8", "--calib", text_file]
+    command = [sys.executable, "-m", "recaption", "quantize", *options, "--output", tmp_path / "out" / "q"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        next(line for line in job.stderr if "0/12 layers" in line)
+        job.kill()
+    assert job.returncode == -signal.SIGKILL
+    for folder in (
+        tmp_path / "out" / "q",
+        *filter(lambda path: path.is_dir(), (tmp_path / "out").rglob("*")),
+    ):
+        with pytest.raises(InputError):
+            make_engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("precision", "content", "problem"),
+    [
+        ("w16a16", b"", "is not quantized"),
+        ("w2", b"", "precision 'w2'"),
+        ("w4a8", b"too short", "has 9 tokens"),
+        ("w4a8", b"\x1f\x8b\x08\0\0\xff\xfe\x01", "is not text"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(tiny_model, tmp_path, capsys, precision, content, problem):
+    (tmp_path / "text").write_bytes(content)
+    assert quantize(tiny_model, tmp_path / "q", precision, "--calib", tmp_path / "text") == 2
+    assert problem in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["text"]
+
+
+def test_a_model_that_gives_nan_is_refused(tmp_path, text_file, capsys):
+    model = save_tiny_model(tmp_path / "plain")
+    model.model.layers[1].self_attn.v_proj.weight.data[0, 0] = torch.nan
+    model.save_pretrained(tmp_path / "plain")
+    assert quantize(tmp_path / "plain", tmp_path / "q", "w4a8", "--calib", text_file) == 2
+    assert "layers.1.self_attn.v_proj.weight holds values that are not finite" in capsys.readouterr().err
+    assert not (tmp_path / "q").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "text").write_text("A café.\nA “dog”.\n", encoding=encoding, newline="\r\n")
+    assert read_text(tmp_path / "text") == "A café.\nA “dog”.\n"
+
+
+@pytest.mark.parametrize("length", [18, 50, 108, 5000])
+def test_held_out_windows_share_no_token_with_the_others(length):
+    windows = cut_windows(list(range(length)), [-1], 10, wanted=8, held_out=4)
+    both = windows.calibration + windows.held_out
+    assert windows.calibration
+    assert windows.held_out
+    assert len(both) == min(12, length // 9)
+    assert all(len(window) == 10 and window[0] == -1 for window in both)
+    assert len({token for window in both for token in window[1:]}) == 9 * len(both)
+
+
+@pytest.mark.parametrize("group_size", [128, -1])
+def test_gptq_has_less_output_error_than_rounding(group_size):
+    torch.manual_seed(0)
+    x, weight = torch.randn(2000, 200) @ torch.randn(200, 200), torch.randn(50, 200)
+    moments = Moments.of([(x, torch.zeros(2000, 50))])
+    fitted = quantize_layer(weight, moments, torch.ones(200), group_size).dequantize(200)
+    nearest = rotate(Int4Grid.fit(rotate(weight), group_size, 0.93).nearest(rotate(weight)).dequantize())[
+        :, :200
+    ]
+    assert (x @ (fitted - weight).T).square().sum() < 0.75 * (x @ (nearest - weight).T).square().sum()
