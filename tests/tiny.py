@@ -13,6 +13,19 @@ from tests.engines import generate, greedy, make_engine
 
 BOS, START, END, THINK = 256, 257, 258, 259
 PROMPT = list(range(20, 120))
+SHAPE = {
+    "vocab_size": 260,
+    "hidden_size": 96,
+    "intermediate_size": 168,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 640,
+    "initializer_range": 0.1,
+    "bos_token_id": BOS,
+    "eos_token_id": END,
+}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -33,27 +46,19 @@ def byte_tokenizer(chat_template=CHAT_TEMPLATE):
     )
 
 
-def save_tiny_model(
-    folder, chat_template=CHAT_TEMPLATE, shard_size="1GB", seed=0, family="llama", **overrides
-):
-    config = {
-        "vocab_size": 260,
-        "hidden_size": 96,
-        "intermediate_size": 168,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "max_position_embeddings": 640,
-        "initializer_range": 0.1,
-        "bos_token_id": BOS,
-        "eos_token_id": END,
-    }
-    torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config | overrides)).eval()
+def perturb(model):
+    """Move gains and biases off their initial ones and zeros, so that leaving them out would show."""
     for name, parameter in model.named_parameters():
         if "norm" in name or "bias" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def save_tiny_model(
+    folder, chat_template=CHAT_TEMPLATE, shard_size="1GB", seed=0, family="llama", **overrides
+):
+    torch.manual_seed(seed)
+    model = perturb(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | overrides)))
     model.generation_config = GenerationConfig(eos_token_id=model.config.eos_token_id)
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer(chat_template).save_pretrained(folder)

@@ -60,6 +60,7 @@ def test_flags_take_dashes_or_underscores_and_leave_the_scripts_own_free():
     ("options", "problem"),
     [
         ({"precision": "w3a3"}, "precision 'w3a3' is not supported"),
+        ({"precision": "w4a8", "group_size": 64}, "group_size must be -1 or 128, not 64"),
         ({"dtype": "int4"}, "unknown dtype"),
         ({"kernels": "sse"}, "unknown kernels"),
         ({"block_size": 24}, "multiple of 16"),

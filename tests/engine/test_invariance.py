@@ -6,6 +6,8 @@ import pytest
 
 from recaption import SamplingParams
 from tests.engines import KERNEL_SETS, drain, make_engine
+from tests.quant.formats.packers import save_as
+from tests.tiny import save_tiny_model
 
 
 def requests(count, vocabulary, longest):
@@ -36,9 +38,9 @@ def run(engine, batch):
     return {output["key"]: (output["token_ids"], output["logprobs"]) for output in drain(engine)}
 
 
-def check_invariance(model, kernels, batch):
+def check_invariance(model, kernels, batch, **precision):
     def engine(**options):
-        return make_engine(model, kernels=kernels, max_model_len=128, **options)
+        return make_engine(model, kernels=kernels, max_model_len=128, **precision, **options)
 
     expected = run(engine(max_num_seqs=1, threads=1, disable_prefix_cache=True), batch)
     assert len(expected) == len(batch)
@@ -62,7 +64,31 @@ def test_tiny_model(tiny_model, kernels):
     check_invariance(tiny_model, kernels, requests(64, 256, longest=44))
 
 
+@pytest.fixture(scope="module")
+def windowed_model(tmp_path_factory):
+    """One with all that a family can add: biases, head norms, and a window in one layer."""
+    folder = tmp_path_factory.mktemp("windowed")
+    window = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+    return save_tiny_model(folder, family="qwen3", attention_bias=True, head_dim=64, **window), folder
+
+
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+@pytest.mark.parametrize(
+    ("precision", "group_size"), [("w4a8kv4", 128), ("w4a8kv4", -1), ("w4a8kv8", 128), ("w8a8kv4", -1)]
+)
+def test_4_bit_precisions(windowed_model, kernels, precision, group_size):
+    batch = requests(16, 256, longest=24)
+    check_invariance(windowed_model[1], kernels, batch, precision=precision, group_size=group_size)
+
+
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+def test_an_imported_checkpoint_with_reordered_groups(windowed_model, tmp_path, kernels):
+    save_as("gptq-desc-act", *windowed_model, tmp_path)
+    check_invariance(tmp_path, kernels, requests(16, 256, longest=24))
+
+
 @pytest.mark.slow
 @pytest.mark.real_model
-def test_real_model(real_model):
-    check_invariance(real_model, "auto", requests(64, 40_000, longest=44))
+@pytest.mark.parametrize("precision", ["w8a8kv8", "w4a8kv4"])
+def test_real_model(real_model, precision):
+    check_invariance(real_model, "auto", requests(64, 40_000, longest=44), precision=precision)

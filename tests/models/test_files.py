@@ -2,6 +2,7 @@ import shutil
 
 import huggingface_hub
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 from recaption import EngineArgs
 from recaption.engine.identity import identify_model
@@ -60,3 +61,38 @@ def test_a_wrong_path_is_named(tiny_model):
         locate(str(tiny_model / "absent"), weights=True)
     with pytest.raises(InputError, match="give the folder"):
         locate(str(tiny_model / "config.json"), weights=True)
+
+
+@pytest.mark.parametrize(
+    ("offered", "wanted"),
+    [
+        ("model.safetensors consolidated.safetensors pytorch_model.bin original/a.pth", "model.safetensors"),
+        (
+            "gptq_model-4bit.safetensors onnx/model.safetensors pytorch_model.bin",
+            "gptq_model-4bit.safetensors",
+        ),
+        (
+            "pytorch_model-1.bin pytorch_model-2.bin optimizer.pt other.bin",
+            "pytorch_model-1.bin pytorch_model-2.bin",
+        ),
+        ("weights.pt training_args.bin", "weights.pt"),
+        ("llm/quant_model.pt vision_tower/model.safetensors", "llm/quant_model.pt"),
+    ],
+)
+def test_only_one_kind_of_weights_is_downloaded(tmp_path, monkeypatch, offered, wanted):
+    within = "llm/" if "llm/" in offered else ""
+    small = {"config.json"} | {
+        within + name for name in ("config.json", "tokenizer.model", "tokenizer_config.json")
+    }
+
+    def download(name, allow_patterns, ignore_patterns, **_):
+        for file in filter_repo_objects(
+            [*small, *offered.split()], allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+        ):
+            (tmp_path / file).parent.mkdir(exist_ok=True)
+            (tmp_path / file).touch()
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert locate("org/name", cache=str(tmp_path), weights=True) == tmp_path / within
+    assert {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.*")} == small | set(wanted.split())

@@ -20,7 +20,7 @@ from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
 from recaption.models.loader import DecoderLoader
 from recaption.models.tokenizer import load_tokenizer
-from recaption.quant.formats.readers import open_reader
+from recaption.quant.formats.readers import import_notes, open_reader
 from recaption.quant.formats.recognise import Format, Quantization, recognise
 from recaption.quant.precision import PER_CHANNEL, Precision
 
@@ -86,6 +86,8 @@ def load_model(args: EngineArgs) -> LoadedModel:
 
     _warn_of_rounding(args, precision, group_size, stored)
     decoder = loader.load()
+    if stored and reader and stored.format != Format.OWN:
+        _log.info("%s", "; ".join(import_notes(checkpoint, stored, reader)))
     shape, pages = config.cache_shape, cache_config.num_blocks * pages_per_block
     rotary = config.rotary_table(max_model_len).to(backend.device)
     cache: KVCache = (

@@ -18,12 +18,21 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _REMAP_BYTES = 256 << 20
 
 
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    is_float: bool
+
+
 class _SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         with safe_open(path, "pt") as file:
             names = file.keys()
-            self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+            slices = {name: file.get_slice(name) for name in names}
+            self.headers = {
+                name: _Header(tuple(each.get_shape()), "F" in each.get_dtype())
+                for name, each in slices.items()
+            }
 
     def tensor(self, name: str) -> Tensor:
         with safe_open(self.path, "pt") as file:
@@ -41,7 +50,9 @@ class _TorchFile:
         self.path, self._mappable = path, zipfile.is_zipfile(path)
         self._tensors: dict[str, Tensor] | None = None
         self._bytes_read = 0
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._load().items()}
+        self.headers = {
+            name: _Header(tuple(each.shape), each.is_floating_point()) for name, each in self._load().items()
+        }
 
     def tensor(self, name: str) -> Tensor:
         if self._tensors is None or (self._mappable and self._bytes_read > _REMAP_BYTES):
@@ -77,7 +88,7 @@ class Checkpoint:
                 file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _TorchFile(path)
             except Exception as error:  # torch has errors of many types for a damaged file.
                 raise unreadable(path, error) from error
-            for stored_name in file.shapes:
+            for stored_name in file.headers:
                 name = str(stored_name).replace("model.language_model.", "model.", 1)
                 if name in self._homes:
                     raise self.fault(name, f"is also in {path.name}; keep one set of weights in a folder")
@@ -91,7 +102,11 @@ class Checkpoint:
 
     def shape(self, name: str) -> tuple[int, ...]:
         file, stored_name = self._home(name)
-        return file.shapes[stored_name]
+        return file.headers[stored_name].shape
+
+    def holds_floats(self, name: str) -> bool:
+        home = self._homes.get(name)
+        return home is not None and home.file.headers[home.name].is_float
 
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A view of the file, mapped until it is dropped: copy what is to be kept.

@@ -22,7 +22,14 @@ _FAMILIES = {
     "qwen2_5_vl_text": "Qwen2_5_VLTextConfig",
 }
 _STATIC_ROPE_SCALINGS = ("linear", "llama3", "yarn")
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
 
 
 @dataclass(frozen=True)
@@ -48,8 +55,9 @@ class DecoderConfig:
         raw = read_json(path)
         whole_config = _parse(raw, path)
         hf_config = whole_config.get_text_config()
-        if min(getattr(hf_config, name) for name in _SIZES) < 1:
-            raise InputError(f"{path}: each of {', '.join(_SIZES)} must be at least 1")
+        for name in _SIZES:
+            if getattr(hf_config, name) < 1:
+                raise InputError(f"{path}: {name} must be at least 1")
         generation_path = folder / "generation_config.json"
         generation = read_json(generation_path) if generation_path.exists() else {}
         config = DecoderConfig(

@@ -20,7 +20,7 @@ from recaption.quant.formats.folder import (
     OWN_VERSION,
     TOKENIZER_FILES,
 )
-from recaption.quant.formats.reader import WeightReader, fits_int8, padded_depth
+from recaption.quant.formats.reader import WeightReader, fits_int8, padded_depth, unpack_nibbles
 from recaption.quant.formats.staging import staged_folder, writing
 from recaption.quant.precision import GROUP_SIZES, PER_CHANNEL, Precision
 from recaption.quant.weights import QuantizedWeight
@@ -38,10 +38,8 @@ class OwnReader(WeightReader):
             codes = read(f"{prefix}.codes", outputs, depth, dtype=torch.int8)
             return QuantizedWeight(Int8Matrix(codes, self._scales(f"{prefix}.scales", outputs)), rotated=True)
         size, groups = self._groups(depth)
-        nibbles = read(f"{prefix}.nibbles", outputs, depth // 2, dtype=torch.uint8)
-        pairs = nibbles.short()  # Two codes a word, which is several times faster than interleaving them.
         matrix = Int4Matrix(
-            (pairs | pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8),
+            unpack_nibbles(read(f"{prefix}.nibbles", outputs, depth // 2, dtype=torch.uint8)),
             size,
             read(f"{prefix}.steps", outputs, groups, dtype=torch.uint8).short(),
             read(f"{prefix}.bases", outputs, groups, dtype=torch.int8).short(),

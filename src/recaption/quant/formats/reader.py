@@ -26,6 +26,8 @@ class Tensors(Protocol):
 
     def shape(self, name: str) -> tuple[int, ...]: ...
 
+    def holds_floats(self, name: str) -> bool: ...
+
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Raise InputError unless it has this shape and type. The default is any float type."""
 
@@ -38,13 +40,12 @@ class WeightReader(ABC):
 
     def __init__(self, tensors: Tensors, stored: Quantization) -> None:
         self._tensors, self._stored = tensors, stored
+        self.widened: list[str] = []
+        """The 4-bit projections read so far that only an 8-bit matrix could hold exactly."""
 
     def bits(self, prefix: str) -> int | None:
         """The width of a projection's codes, or None if it was left in floats."""
-        is_plain = f"{prefix}.weight" in self._tensors and not any(
-            f"{prefix}.{mark}" in self._tensors for mark in ("dequant_scale", "weight_scale")
-        )
-        return None if is_plain else self._stored.precision.weight_bits
+        return None if self._tensors.holds_floats(f"{prefix}.weight") else self._stored.precision.weight_bits
 
     @abstractmethod
     def read(self, prefix: str, outputs: int, inputs: int) -> QuantizedWeight: ...
@@ -63,6 +64,12 @@ class WeightReader(ABC):
 
 def padded_depth(inputs: int) -> int:
     return inputs + -inputs % ROTATION
+
+
+def unpack_nibbles(octets: Tensor) -> Tensor:
+    """Twice the columns: each byte's low nibble, then its high one."""
+    pairs = octets.short()  # Spreading a byte over a word is faster than interleaving two tensors.
+    return (pairs | pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def code_range(codes: Tensor, group_size: int) -> tuple[Tensor, Tensor]:

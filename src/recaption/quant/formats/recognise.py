@@ -43,8 +43,8 @@ class Quantization:
     """compressed-tensors: there are no zero points."""
     packed: bool = False
     """compressed-tensors: the codes are in int32 words."""
-    zero_bias: int = 0
-    """GPTQ: what to add to a stored zero point."""
+    zeros_less_one: bool = False
+    """GPTQ: the first version of its format stores each zero point less one."""
 
 
 def recognise(folder: Path) -> Quantization | None:
@@ -106,7 +106,7 @@ def _gptq(path: Path, config: dict[str, Any]) -> Quantization:
         if any(changes.get(key, config[key]) != config[key] for key in ("bits", "group_size") if changes):
             raise InputError(f"{path}: other bits or groups for some layers ({pattern}) are not supported")
     bits, group_size = config["bits"], config["group_size"]
-    return _imported(Format.GPTQ, path, bits, group_size, made_for="float", zero_bias=int(layout == "gptq"))
+    return _imported(Format.GPTQ, path, bits, group_size, made_for="float", zeros_less_one=layout == "gptq")
 
 
 def _compressed_tensors(path: Path, config: dict[str, Any]) -> Quantization:
