@@ -101,6 +101,17 @@ class TestRetry:
         assert (stopped.code, folder.counts()) == (75, (2, 4, 0))
         assert "Work remains" in stopped.out
 
+    @pytest.mark.parametrize("killed", [True, False])
+    def test_a_retry_that_was_cut_short_resumes_by_row(self, folder, killed):
+        folder.write({str(index): f"MUTE {index}" for index in range(6)})
+        folder.rewrite()
+        if killed:
+            folder.crash(2, "--retry-failed")
+        else:
+            folder.rewrite("--retry-failed", generator=stopping_at(2))
+        assert len(folder.rewrite("--retry-failed").generator.requests) == 4
+        assert [row["attempts"] for row in folder.failures().values()] == [2] * 6
+
     def test_other_settings_reach_only_failed_rows_and_do_not_become_the_fields(self, folder):
         folder.write({"long": "RAMBLE"})
         folder.rewrite()

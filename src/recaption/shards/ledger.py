@@ -35,11 +35,14 @@ class Ledger:
                 self.records[key] = record
 
     def tasks(self, *, pending: bool = True, failed: bool = False) -> Iterator[Task]:
+        # A retry that is still in the journal was cut short, so its rows have had this attempt.
+        retries = (change for change in self.changes if change.after.attempts > 1)
+        retried = {change.key for change in retries if change.after.settings == self.goal.settings}
         for key in self.document.rows:
             record = self._counted(key)
             if record is None and pending:
                 yield self.task(key)
-            elif record and record.reason and failed:
+            elif record and record.reason and failed and key not in retried:
                 yield self.task(key, record.attempts)
 
     def task(self, key: str, attempts: int = 0) -> Task:

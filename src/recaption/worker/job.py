@@ -33,6 +33,7 @@ class _OpenShard:
     writer: ShardWriter
     run: Run
     unfinished: int
+    has_retries: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -70,7 +71,6 @@ class Job:
             self._work()
         except Stopped:
             logger.info("stopping: saving the finished rows")
-            self._report.stopped = True
             self._save()
         finally:
             for shard in self._open:
@@ -128,7 +128,7 @@ class Job:
             if any(check_source(task.source) is None for task in tasks):
                 with self._stop.interruptible():
                     self._rewriter.load()
-            opened = _OpenShard(writer, self._join_run(), len(tasks))
+            opened = _OpenShard(writer, self._join_run(), len(tasks), any(task.attempts for task in tasks))
             shard.backup.ensure(snapshot.data, goal.field, opened.run.number)
             self._open.append(opened)
             owned.pop_all()
@@ -204,7 +204,8 @@ class Job:
         for shard in self._open:  # All journals first, in case there is no time to fold them.
             shard.writer.sync()
         for shard in list(self._open):
-            self._close(shard)
+            if not shard.has_retries:  # Only its journal can tell the next worker which rows were retried.
+                self._close(shard)
 
     def _count(self, shard: ShardReport) -> None:
         self._report.shards.append(shard)

@@ -26,7 +26,6 @@ class ShardReport:
 class Report:
     shards: list[ShardReport] = field(default_factory=list)
     unreached: int = 0  # Shards left uncounted by a stop, or because others held them.
-    stopped: bool = False  # The counts do not show it if only retries were left.
 
     @property
     def tally(self) -> Tally:
@@ -40,7 +39,7 @@ class Report:
     def work_remains(self) -> bool:
         """Journalled rows are done, but whoever reads the shards next would miss them."""
         unfinished = (shard.tally.pending or shard.tally.journalled or shard.broken for shard in self.shards)
-        return bool(self.stopped or self.unreached or any(unfinished))
+        return bool(self.unreached or any(unfinished))
 
     def exit_code(self, max_failed: float) -> ExitCode:
         if self.work_remains:
