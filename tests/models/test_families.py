@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
+from recaption.models import loader
 from tests.tiny import SHAPE, byte_tokenizer, divergence, edit_json, perturb, refusal, save_tiny_model
 
 UPPER_LAYER_SLIDES = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
@@ -67,6 +68,23 @@ def test_the_text_model_of_qwen2_5_vl(tmp_path, layout, head_size, tied):
     save_file(tensors, tmp_path / "model.safetensors")
     byte_tokenizer().save_pretrained(tmp_path)
     check(model, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_outliers_in_the_keys_do_not_swamp_the_cache(tmp_path, monkeypatch, family):
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    model = save_tiny_model(tmp_path, family=family, head_dim=128, rope_parameters=rope)
+    for attention in (layer.self_attn for layer in model.model.layers):
+        if family == "qwen2":
+            attention.k_proj.bias.data.view(2, 128)[:, [40, 60, 127]] = torch.tensor([150.0, -150, 150])
+            attention.q_proj.bias.data.view(6, 128)[:, [60, 127]] = 30
+        else:
+            attention.k_norm.weight.data[[50, 115]] = 80
+            attention.q_norm.weight.data[[50, 51, 114, 115]] = 0.02
+    model.save_pretrained(tmp_path)
+    assert divergence(model, tmp_path) < 1e-3
+    monkeypatch.setattr(loader, "key_constants", lambda *_: (None, None))
+    assert divergence(model, tmp_path) > 4e-3
 
 
 @pytest.mark.parametrize(

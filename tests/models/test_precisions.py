@@ -1,4 +1,3 @@
-
 import pytest
 
 from recaption import EngineArgs
@@ -8,6 +7,7 @@ from recaption.kernels.memory import Arena
 from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
 from recaption.models.loader import DecoderLoader
+from recaption.models.projections import Projections
 from recaption.quant.formats.readers import open_reader
 from recaption.quant.formats.recognise import recognise
 from tests.engines import make_engine
@@ -55,7 +55,9 @@ def test_the_memory_estimate_follows_what_is_kept(tmp_path, monkeypatch, saved_a
     checkpoint, stored = Checkpoint(folder), recognise(folder)
     reader, group_size = (open_reader(checkpoint, stored), stored.group_size) if stored else (None, 128)
     backend = choose_backend("cpu", "portable", 1)
-    loader = DecoderLoader(DecoderConfig.read(folder), checkpoint, backend, bits, group_size, reader=reader)
+    loader = DecoderLoader(
+        Projections(DecoderConfig.read(folder), checkpoint, backend, bits, group_size, reader=reader)
+    )
     taken, take = [], Arena.take
     monkeypatch.setattr(Arena, "take", lambda arena, size: taken.append(size) or take(arena, size))
     kept = loader.load().embeddings.nbytes + sum(taken)

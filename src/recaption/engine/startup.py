@@ -19,6 +19,7 @@ from recaption.kernels.torch_cache import TorchCache
 from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
 from recaption.models.loader import DecoderLoader
+from recaption.models.projections import Projections
 from recaption.models.tokenizer import load_tokenizer
 from recaption.quant.formats.readers import import_notes, open_reader
 from recaption.quant.formats.recognise import Format, Quantization, recognise
@@ -72,7 +73,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
     float_dtype = getattr(torch, config.stored_dtype if dtype_name == "auto" else dtype_name)
     reader = open_reader(checkpoint, stored) if stored and precision.weight_bits < 16 else None
     loader = DecoderLoader(
-        config, checkpoint, backend, precision.weight_bits, group_size, float_dtype, reader
+        Projections(config, checkpoint, backend, precision.weight_bits, group_size, float_dtype, reader)
     )
     kv_bits = precision.kv_bits if precision.kv_bits < 16 else 8 * float_dtype.itemsize
 

@@ -101,7 +101,8 @@ class DecoderConfig:
         config = self.hf_config
         if config.model_type == "llama":
             return None
-        slides = config.model_type == "mistral" or config.layer_types[layer] == "sliding_attention"
+        kinds = getattr(config, "layer_types", None)
+        slides = not kinds or kinds[layer] == "sliding_attention"
         return config.sliding_window if slides else None
 
     def projections(self, head_size: int | None = None) -> dict[str, tuple[int, int]]:
@@ -119,11 +120,14 @@ class DecoderConfig:
         }
 
     def has_bias(self, projection: str) -> bool:
-        family, is_attention = self.hf_config.model_type, projection.startswith("self_attn")
+        family, is_attention = self.hf_config.model_type, "self_attn" in projection
         if family.startswith("qwen2"):
             return is_attention and not projection.endswith("o_proj")
         setting = "attention_bias" if is_attention else "mlp_bias"
-        return hasattr(type(self.hf_config), setting) and bool(getattr(self.hf_config, setting))
+        is_in_layer = projection.endswith("_proj")
+        return (
+            is_in_layer and hasattr(type(self.hf_config), setting) and bool(getattr(self.hf_config, setting))
+        )
 
     @property
     def padded_head_size(self) -> int:

@@ -78,22 +78,21 @@ def _download(name: str, revision: str | None, cache: str | None, weights: bool)
     import huggingface_hub
 
     def fetch(patterns: Iterable[str], within: str) -> Path:
-        allowed = [within + pattern for pattern in patterns]
+        allowed = [within + pattern for pattern in (*_SMALL_FILES, *patterns)]
         ignored = [within + pattern for pattern in ("*/*", *TRAINING_STATE)]
-        return Path(
+        root = Path(
             huggingface_hub.snapshot_download(
                 name, revision=revision, cache_dir=cache, allow_patterns=allowed, ignore_patterns=ignored
             )
         )
+        return _language_model(root)
 
-    root, within = fetch(_SMALL_FILES, ""), ""
-    if not _is_whole(root, weights=False):
-        fetch(_SMALL_FILES, f"{_VILA_LANGUAGE_MODEL}/")
-    if (folder := _language_model(root)) != root:
-        within = f"{_VILA_LANGUAGE_MODEL}/"
+    folder = fetch((), "")
+    if not _is_whole(folder, weights=False):
+        folder = fetch((), f"{_VILA_LANGUAGE_MODEL}/")
+    within = f"{folder.name}/" if folder.name == _VILA_LANGUAGE_MODEL else ""
     for patterns in _WEIGHT_KINDS if weights else ():
-        fetch(patterns, within)
-        if _has_weights(folder):
+        if _has_weights(folder := fetch(patterns, within)):
             break
     return folder
 

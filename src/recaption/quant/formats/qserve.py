@@ -40,7 +40,7 @@ class QServeReader(WeightReader):
         bases = (least + bases).char() - least
         if fits_int8(Int4Matrix(codes, size, steps, bases, scales)):
             return Int4Matrix(pad_columns(codes), size, steps, bases, scales)
-        self.widened.append(prefix)
+        self.widened.add(prefix)
         return Int8Matrix(pad_columns(_wrapped(codes, size, steps, bases)), scales)
 
     def _tiles(self, prefix: str, outputs: int, inputs: int) -> Tensor:

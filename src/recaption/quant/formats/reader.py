@@ -40,7 +40,7 @@ class WeightReader(ABC):
 
     def __init__(self, tensors: Tensors, stored: Quantization) -> None:
         self._tensors, self._stored = tensors, stored
-        self.widened: list[str] = []
+        self.widened: set[str] = set()
         """The 4-bit projections read so far that only an 8-bit matrix could hold exactly."""
 
     def bits(self, prefix: str) -> int | None:
@@ -56,10 +56,15 @@ class WeightReader(ABC):
         return size, -(-inputs // size)
 
     def _scales(self, name: str, *shape: int) -> Tensor:
-        scales = self._tensors.read(name, *shape).to(torch.float32, copy=True)
-        if not scales.isfinite().all():
-            raise self._tensors.fault(name, "holds values that are not finite")
-        return scales
+        return read_finite(self._tensors, name, *shape)
+
+
+def read_finite(tensors: Tensors, name: str, *shape: int) -> Tensor:
+    """A float32 copy of a small tensor."""
+    values = tensors.read(name, *shape).to(torch.float32, copy=True)
+    if not values.isfinite().all():
+        raise tensors.fault(name, "holds values that are not finite")
+    return values
 
 
 def padded_depth(inputs: int) -> int:
