@@ -76,9 +76,10 @@ def test_calibration_beats_rounding_and_reports_the_truth(tmp_path, text_file, c
 
 @pytest.mark.parametrize("precision", ["w8a8kv4", "w16a16kv4"])
 def test_key_constants_tame_outlying_keys(tmp_path, text_file, precision):
-    model = save_tiny_model(tmp_path / "plain", attention_bias=True)
-    for layer in model.model.layers:
-        layer.self_attn.k_proj.bias.data[15::32] = 150
+    model = save_tiny_model(tmp_path / "plain")
+    for layer in model.model.layers:  # One RoPE pair of each head; the scores stay as they were.
+        layer.self_attn.k_proj.weight.data[15::16] *= 30
+        layer.self_attn.q_proj.weight.data[15::16] /= 30
     model.save_pretrained(tmp_path / "plain")
     assert quantize(tmp_path / "plain", tmp_path / "q", precision, "--calib", text_file) == 0
     assert divergence(model, tmp_path / "q") < 0.3 * divergence(
@@ -188,7 +189,7 @@ def test_gptq_has_less_output_error_than_rounding(group_size):
     torch.manual_seed(0)
     x, weight = torch.randn(2000, 200) @ torch.randn(200, 200), torch.randn(50, 200)
     moments = Moments.of([(x, torch.zeros(2000, 50))])
-    fitted = quantize_layer(weight, moments, torch.ones(200), group_size).dequantize(200)
+    fitted = quantize_layer(weight, moments, group_size).dequantize(200)
     nearest = rotate(Int4Grid.fit(rotate(weight), group_size, 0.93).nearest(rotate(weight)).dequantize())[
         :, :200
     ]

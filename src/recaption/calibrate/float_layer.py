@@ -21,7 +21,6 @@ class Projection:
     weight: Tensor
     bias: Tensor | None
     norm: RmsNorm | None = None
-    norm_name: str = ""
 
     def inputs(self, x: Tensor) -> Tensor:
         return self.norm(x) if self.norm else x
@@ -40,22 +39,24 @@ class FloatLayer:
         self._config, self._checkpoint, self._rotary = config, checkpoint, rotary
         self._window = config.window(index)
         self.name = f"model.layers.{index}"
+        self.vectors: dict[str, Tensor] = {}
+        """The norms' gains and the biases, by name."""
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = config.query_heads * config.head_size, config.kv_heads * config.head_size
         self.qkv = self._projection("self_attn", hidden, "input_layernorm", q=queries, k=keys, v=keys)
         self.attention_out = self._projection("self_attn", queries, o=hidden)
         self.gate_up = self._projection("mlp", hidden, "post_attention_layernorm", gate=inner, up=inner)
         self.down = self._projection("mlp", inner, down=hidden)
-        names = [f"{self.name}.self_attn.{side}_norm.weight" for side in "qk"]
-        self.head_norms = {name: self._norm(name, config.head_size) for name in names if name in checkpoint}
+        sides = "qk" if config.head_norms else ""
+        self._head_norms = [self._norm(f"self_attn.{side}_norm", config.head_size) for side in sides]
 
     def heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """One window's queries and keys after RoPE, and its values, as [position, head, size]."""
         config = self._config
         counts = [config.query_heads, config.kv_heads, config.kv_heads]
         queries, keys, values = qkv.unflatten(1, (-1, config.head_size)).split(counts, dim=1)
-        if self.head_norms:
-            query_norm, key_norm = self.head_norms.values()
+        if self._head_norms:
+            query_norm, key_norm = self._head_norms
             queries, keys = query_norm(queries), key_norm(keys)
         return apply_rotary(queries, self._rotary), apply_rotary(keys, self._rotary), values
 
@@ -75,14 +76,15 @@ class FloatLayer:
         bias = None
         if any(f"{name}.bias" in self._checkpoint for name in sizes):
             bias = torch.cat([self._read(f"{name}.bias", size) for name, size in sizes.items()])
-        norm_name = f"{self.name}.{norm}.weight" if norm else ""
-        return Projection(sizes, weight, bias, self._norm(norm_name, inputs) if norm else None, norm_name)
+        return Projection(sizes, weight, bias, self._norm(norm, inputs) if norm else None)
 
     def _norm(self, name: str, size: int) -> RmsNorm:
-        return RmsNorm(self._read(name, size), self._config.norm_epsilon)
+        return RmsNorm(self._read(f"{self.name}.{name}.weight", size), self._config.norm_epsilon)
 
     def _read(self, name: str, *shape: int) -> Tensor:
         values = self._checkpoint.read(name, *shape).to(self._rotary.device, torch.float32, copy=True)
         if not values.isfinite().all():
             raise self._checkpoint.fault(name, "holds values that are not finite")
+        if len(shape) == 1:
+            self.vectors[name] = values
         return values

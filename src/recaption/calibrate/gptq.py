@@ -12,11 +12,10 @@ from recaption.kernels.matrices import Int4Matrix
 from recaption.quant.rounding import Int4Grid, in_groups
 from recaption.quant.weights import QuantizedWeight
 
+# Both are shares of the Hessian's mean diagonal.
 DAMPING = 0.01
-CORRECTION = 0.6
-"""The share of the error inherited from earlier layers that a layer is refitted to take back. All of it
-would also fit the calibration text's noise."""
-SMOOTHING = 0.25
+RIDGE = 0.3
+"""Holds back the refit that takes out earlier layers' error, which would otherwise learn the text's noise."""
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6)
 _BLOCK = 64
 
@@ -44,37 +43,26 @@ class Moments:
         return Moments(inputs, shortfall)
 
 
-def smoothing_factors(weight: Tensor, moments: Moments) -> Tensor:
-    """What to divide each input by, and multiply its column by, to even out both before the rotation."""
-    energy, columns = moments.inputs.diag(), weight.norm(dim=0)
-    energy, columns = (x + 1e-3 * x.median() + 1e-20 for x in (energy, columns))
-    factors = energy ** (SMOOTHING / 2) / columns ** (1 - SMOOTHING)
-    return (factors / factors.median()).clamp(0.05, 20)
-
-
-def quantize_layer(weight: Tensor, moments: Moments, factors: Tensor, group_size: int) -> QuantizedWeight:
-    """The 4-bit weight for inputs that have been divided by `factors`."""
-    hessian = rotate(rotate(moments.inputs / factors / factors[:, None]).T)
-    order = hessian.diag().argsort()
-    factor = _damped_cholesky(hessian[order][:, order])
-    shortfall = rotate(moments.shortfall / factors)[:, order]
-    target = rotate(weight * factors)
-    target[:, order] += CORRECTION * torch.cholesky_solve(shortfall.T, factor).T
+def quantize_layer(weight: Tensor, moments: Moments, group_size: int) -> QuantizedWeight:
+    hessian = rotate(rotate(moments.inputs).T)
+    correction = torch.cholesky_solve(rotate(moments.shortfall).T, _cholesky(hessian, RIDGE))
+    target = rotate(weight) + correction.T
     grid = _fit_grid(target, hessian.diag(), group_size)
     # The columns with the largest inputs go first, while most others are left to make up for them.
+    order = hessian.diag().argsort()
+    factor = _cholesky(hessian[order][:, order], DAMPING)
     feedback = (factor / factor.diag()).flip(0, 1).T.contiguous()
     return QuantizedWeight(_round_in_order(target, grid, order.flip(0), feedback), rotated=True)
 
 
-def _damped_cholesky(hessian: Tensor) -> Tensor:
-    typical = hessian.diag().mean().clamp(min=1e-20)
-    for _ in range(4):
-        hessian.diagonal().add_(DAMPING * typical)
+def _cholesky(hessian: Tensor, damping: float) -> Tensor:
+    damped, typical = hessian.clone(), hessian.diag().mean().clamp(min=1e-20)
+    for raised in (1, 10, 100):
+        damped.diagonal().add_(damping * raised * typical)
         factor: Tensor
-        factor, failed = torch.linalg.cholesky_ex(hessian)
+        factor, failed = torch.linalg.cholesky_ex(damped)
         if not failed:
             return factor
-        typical = typical * 10
     raise InputError("the model's activations on the calibration text are not finite")
 
 

@@ -24,7 +24,7 @@ from recaption.models.tokenizer import TextCodec, load_tokenizer
 from recaption.quant.formats.own import CheckpointWriter
 from recaption.quant.formats.recognise import recognise
 from recaption.quant.rounding import round_weight
-from recaption.quant.weights import QuantizedWeight, row_slices
+from recaption.quant.weights import row_slices
 
 WINDOW_TOKENS, HELD_OUT_WINDOWS = 512, 4
 # Prompts for calibration are answered in at most this context, which keeps the KV pool's floor low.
@@ -56,7 +56,10 @@ def quantize_model(
 ) -> Report:
     """Write `args.model` at `args.precision`, and score the result on text that it was not fitted to."""
     job = _Job(args)
-    settings = {"source": identify_model(args).fingerprint, "calibration": calibration.source}
+    settings: dict[str, object] = {
+        "source": identify_model(args).fingerprint,
+        "calibration": calibration.source,
+    }
     folders = job.folders
     with CheckpointWriter(
         output, folders.config, folders.tokenizer, job.precision.name, job.group_size, settings, overwrite
@@ -135,18 +138,15 @@ class _Job:
         for index in range(config.layers):
             progress("layers", index, config.layers)
             layer = FloatLayer(config, self._checkpoint, index, rotary)
-            stored = layerwise.attention_constants(layer, rounded or exact)
+            for name, tensor in layerwise.float_tensors(layer, rounded or exact).items():
+                writer.add_tensor(name, tensor)
             if rounded:
-                stored |= layerwise.round_to_4_bits(layer, exact, rounded, self.group_size)
+                for name, weight in layerwise.round_to_4_bits(layer, exact, rounded, self.group_size).items():
+                    writer.add_weight(name, weight)
             else:
-                stored |= self._wider_weights(layer)
+                self._write_wider_weights(writer, layer)
                 layerwise.run_float(layer, exact)
             layerwise.run_float(layer, held_out)
-            for name, value in stored.items():
-                if isinstance(value, QuantizedWeight):
-                    writer.add_weight(name, value)
-                else:
-                    writer.add_tensor(name, value)
         progress("layers", config.layers, config.layers)
         return held_out
 
@@ -154,18 +154,15 @@ class _Job:
         normed = self._final_norm(hidden)
         return torch.cat([normed @ rows.to(normed).T for rows in row_slices(self._table(self._head))], dim=1)
 
-    def _wider_weights(self, layer: FloatLayer) -> layerwise.Stored:
+    def _write_wider_weights(self, writer: CheckpointWriter, layer: FloatLayer) -> None:
         """Rotation alone makes 8-bit rounding accurate, and 16-bit weights are kept as they are."""
-        stored: layerwise.Stored = {}
-        for projection in (layer.qkv, layer.attention_out, layer.gate_up, layer.down):
-            stored |= layerwise.unquantized_parts(projection)
-            for name, outputs in projection.sizes.items():
-                weight = self._checkpoint.read(f"{name}.weight", outputs, projection.weight.shape[1])
-                if self.precision.weight_bits == 8:
-                    stored[name] = round_weight(self._backend, weight, 8, self.group_size)
-                else:
-                    stored[f"{name}.weight"] = weight
-        return stored
+        for projection, shape in self._config.projections().items():
+            name = f"{layer.name}.{projection}"
+            weight = self._checkpoint.read(f"{name}.weight", *shape)
+            if self.precision.weight_bits == 8:
+                writer.add_weight(name, round_weight(self._backend, weight, 8, self.group_size))
+            else:
+                writer.add_tensor(f"{name}.weight", weight)
 
     def _table(self, name: str) -> Tensor:
         return self._checkpoint.read(name, self._config.vocab_size, self._config.hidden_size)

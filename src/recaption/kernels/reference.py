@@ -68,7 +68,7 @@ class ReferenceBackend:
             matrix = matrix.to_int8()
         slices = zip(rows.codes.split(_EXACT_DEPTH, 1), matrix.codes.split(_EXACT_DEPTH, 1), strict=True)
         sums = functools.reduce(torch.add, ((a.float() @ b.float().T).int() for a, b in slices))
-        y = sums.float() * (rows.scales * matrix.scales)
+        y: Tensor = sums.float() * (rows.scales * matrix.scales)
         return y if matrix.offsets is None else y + rows.sums * rows.scales * matrix.offsets
 
 

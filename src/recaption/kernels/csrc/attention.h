@@ -67,13 +67,13 @@ INLINE void score_keys(QueryTile& tile, int start) {
     tokens[v] = position % kPageTokens;
   }
   Ints sums[Rows][kTileVectors] = {};
-  for (uint64_t at = 0, size = tile.head_size; at < size; at += 2) {
+  ROLLED for (int64_t pair = 0, pairs = tile.head_size / 2; pair < pairs; pair++) {
     Ints keys[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; v++) {
-      keys[v] = load_code_pairs<Bits>(key_codes(pages[v]) + (at / 2 * kPageTokens + tokens[v]) * kPairBytes<Bits>);
+      keys[v] = load_code_pairs<Bits>(key_codes(pages[v]) + (pair * kPageTokens + tokens[v]) * kPairBytes<Bits>);
     }
     UNROLL for (int r = 0; r < Rows; r++) {
-      const Ints query = splat(load<int32_t>(tile.queries[r].codes + at));
+      const Ints query = splat(load<int32_t>(tile.queries[r].codes + 2 * pair));
       UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = dot_pairs(sums[r][v], keys[v], query);
     }
   }
@@ -140,7 +140,7 @@ INLINE void add_values(QueryTile& tile, int start, int end, int channel) {
   for (int first = start; first < end; first += kPageTokens) {
     const int8_t* codes = value_codes<Bits>(tile.pages[first / kPageTokens], size) + channel * kPairBytes<Bits>;
     const int stop = smaller(first + kPageTokens, end) - start;
-    for (int at = first - start; at < stop; at += 2, codes += size * kPairBytes<Bits>) {
+    ROLLED for (int at = first - start; at < stop; at += 2, codes += size * kPairBytes<Bits>) {
       Ints values[Vectors];
       UNROLL for (int v = 0; v < Vectors; v++) values[v] = load_code_pairs<Bits>(codes + v * kLanes * kPairBytes<Bits>);
       UNROLL for (int r = 0; r < Rows; r++) {

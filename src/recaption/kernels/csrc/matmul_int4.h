@@ -28,7 +28,7 @@ __attribute__((noinline)) void multiply_nibbles(const int8_t* rows, int64_t dept
   for (int64_t done = 0; done < count; done += kPartialDepth) {
     Ints partial[Rows][kTileVectors] = {};
     const int8_t* end = rows + smaller<int64_t>(kPartialDepth, count - done);
-    _Pragma("GCC unroll 1") do {
+    ROLLED do {
       ahead.advance<Rows, kNibbleRoundBytes>();
       UNROLL for (int half = 0; half < 2; half++, rows += 4) {
         asm("" : "+r"(nibbles));  // Loading the bytes again is cheaper than a register to keep them in.

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kDotDepth = 4 / sizeof(Activation);
 constexpr int kStepBytes = kPanelWidth * kDotDepth;
-constexpr int kStepsPerRound = 2;
+constexpr int kStepsPerRound = divide_up(kCacheLine, kStepBytes);
 
 // Kept apart from its epilogue, so that the compiler gives this loop every register.
 template <int Rows>
@@ -20,17 +20,20 @@ __attribute__((noinline)) void multiply_tile(const Activation* rows, const int32
     const Ints repaid = splat(int32_t(-kWeightOffset * uint32_t(row_sums[r])));
     UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = repaid;
   }
-  for (const Activation* end = rows + depth; rows < end;) {
+  const Activation* end = rows + depth;
+  ROLLED do {
     ahead.advance<Rows, kStepsPerRound * kStepBytes>();
-    UNROLL for (int step = 0; step < kStepsPerRound; step++, rows += kDotDepth, weights += kStepBytes) {
+    UNROLL for (int step = 0; step < kStepsPerRound; step++) {
       Ints w[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; v++) w[v] = load_weights(weights + v * kLanes * kDotDepth);
+      UNROLL for (int v = 0; v < kTileVectors; v++) w[v] = load_weights(weights + step * kStepBytes + v * kLanes * kDotDepth);
       UNROLL for (int r = 0; r < Rows; r++) {
-        const Ints a = splat(load<int32_t>(rows + r * depth));
+        const Ints a = splat(load<int32_t>(rows + r * depth + step * kDotDepth));
         UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = dot_weights(sums[r][v], w[v], a);
       }
     }
-  }
+    weights += kStepsPerRound * kStepBytes;
+    rows += kStepsPerRound * kDotDepth;
+  } while (rows < end);
   UNROLL for (int r = 0; r < Rows; r++) {
     UNROLL for (int v = 0; v < kTileVectors; v++) result[r][v] = sums[r][v];
   }

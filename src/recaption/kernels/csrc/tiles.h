@@ -23,7 +23,7 @@ struct Lookahead {
   template <int Rows, int Bytes>
   INLINE void advance() {
     constexpr int kFetched = Rows < kTileRows || Bytes < 2 * kCacheLine ? Bytes : 2 * kCacheLine;
-    UNROLL for (int line = 0; line < kFetched; line += kCacheLine) __builtin_prefetch(next + line, 0, 2);
+    for (int line = 0; line < kFetched; line += kCacheLine) __builtin_prefetch(next + line, 0, 2);
     next += stride;
   }
 };

@@ -7,6 +7,8 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+// For a hot loop around UNROLL: GCC may apply the inner loop's pragma to it, and then spill.
+#define ROLLED _Pragma("GCC unroll 1")
 
 namespace recaption {
 namespace {
@@ -49,7 +51,7 @@ INLINE T smaller(T a, T b) {
 INLINE Ints first_of_pairs(Ints v) { return (Ints)((Unsigned)v << 16) >> 16; }
 INLINE Ints second_of_pairs(Ints v) { return v >> 16; }
 
-INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <int... Lane>
 INLINE Ints lane_numbers(std::integer_sequence<int, Lane...>) {
