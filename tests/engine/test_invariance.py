@@ -5,9 +5,11 @@ import random
 import pytest
 
 from recaption import SamplingParams
-from tests.engines import KERNEL_SETS, drain, make_engine
+from tests.engines import KERNEL_SETS, NATIVE_KERNEL_SETS, drain, make_engine
 from tests.quant.formats.packers import save_as
 from tests.tiny import save_tiny_model
+
+SLOW_REFERENCE = pytest.param("reference", marks=pytest.mark.slow)
 
 
 def requests(count, vocabulary, longest):
@@ -72,7 +74,7 @@ def windowed_model(tmp_path_factory):
     return save_tiny_model(folder, family="qwen3", attention_bias=True, head_dim=64, **window), folder
 
 
-@pytest.mark.parametrize("kernels", KERNEL_SETS)
+@pytest.mark.parametrize("kernels", [*NATIVE_KERNEL_SETS, SLOW_REFERENCE])
 @pytest.mark.parametrize(
     ("precision", "group_size"), [("w4a8kv4", 128), ("w4a8kv4", -1), ("w4a8kv8", 128), ("w8a8kv4", -1)]
 )
@@ -81,7 +83,7 @@ def test_4_bit_precisions(windowed_model, kernels, precision, group_size):
     check_invariance(windowed_model[1], kernels, batch, precision=precision, group_size=group_size)
 
 
-@pytest.mark.parametrize("kernels", KERNEL_SETS)
+@pytest.mark.parametrize("kernels", [*NATIVE_KERNEL_SETS, SLOW_REFERENCE])
 def test_an_imported_checkpoint_with_reordered_groups(windowed_model, tmp_path, kernels):
     save_as("gptq-desc-act", *windowed_model, tmp_path)
     check_invariance(tmp_path, kernels, requests(16, 256, longest=24))

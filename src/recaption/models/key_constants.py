@@ -45,4 +45,5 @@ def key_constants(queries: Channels, keys: Channels, rotary: Tensor) -> tuple[Te
 
 def _by_pair(values: Tensor) -> Tensor:
     """Sums over the pairs of channels that RoPE mixes."""
-    return values.unflatten(-1, (2, -1)).sum(-2)
+    first, second = values.chunk(2, dim=-1)
+    return first + second

@@ -72,7 +72,7 @@ class AwqReader(_GroupedReader):
     def _unpack(self, prefix: str, outputs: int, inputs: int, groups: int) -> _Unpacked:
         def by_output(name: str, rows: int) -> Tensor:
             words = self._words(f"{prefix}.{name}", rows, self._word_count(outputs))
-            values = self._values(words, 8 * words.shape[1]).unflatten(1, (-1, 8))
+            values = self._values(words, 8 * words.shape[1]).reshape(rows, -1, 8)
             return values[:, :, _AWQ_NIBBLES].flatten(1).T[:outputs].contiguous()
 
         codes, zeros = by_output("qweight", inputs), by_output("qzeros", groups)

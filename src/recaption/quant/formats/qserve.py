@@ -55,7 +55,7 @@ class QServeReader(WeightReader):
             stored = self._tensors.read(
                 f"{prefix}.{name}", self._groups(inputs)[1], outputs, dtype=torch.int8
             )
-            return stored.T.unflatten(0, (-1, 8, block // 8)).transpose(1, 2).flatten(0, 2).short()
+            return stored.T.reshape(outputs // block, 8, block // 8, -1).transpose(1, 2).flatten(0, 2).short()
 
         return by_output("s2_scales"), by_output("s2_zeros")
 
