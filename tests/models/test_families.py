@@ -95,6 +95,8 @@ def test_outliers_in_the_keys_do_not_swamp_the_cache(tmp_path, monkeypatch, fami
         ("mistral", {"model_type": "qwen3"}, "lack the tensor model.layers.0.self_attn.q_norm.weight"),
         ("qwen2", {"num_key_value_heads": 0}, "must be at least 1"),
         ("qwen2", {"num_attention_heads": 0}, "must be at least 1"),
+        ("qwen2", {"rope_parameters": {"rope_theta": 0}}, "RoPE settings are not valid"),
+        ("qwen2", {"rope_parameters": {"rope_theta": "high"}}, "config.json.* not .*valid"),
         ("qwen3", {"head_dim": 20}, "must be a multiple of 32"),
     ],
 )

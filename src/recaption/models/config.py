@@ -27,6 +27,7 @@ _SIZES = (
     "hidden_size",
     "intermediate_size",
     "num_hidden_layers",
+    "max_position_embeddings",
     "num_attention_heads",
     "num_key_value_heads",
 )
@@ -86,6 +87,12 @@ class DecoderConfig:
             raise InputError(f"{path}: the size of normalized heads must be a multiple of {HEAD_MULTIPLE}")
         if (kind := self.hf_config.rope_parameters["rope_type"]) not in ("default", *_STATIC_ROPE_SCALINGS):
             raise InputError(f"{path}: RoPE scaling of type {kind!r} is not supported")
+        try:
+            has_angles = bool(self.rotary_table(2).isfinite().all())
+        except (TypeError, KeyError, ValueError, ArithmeticError):
+            has_angles = False
+        if not has_angles:
+            raise InputError(f"{path}: the RoPE settings are not valid: {self.hf_config.rope_parameters}")
         if (activation := self.hf_config.hidden_act) not in ("silu", "swish"):
             raise InputError(f"{path}: activation {activation!r} is not supported, only 'silu'")
         if any(window is not None and window < 1 for window in map(self.window, range(self.layers))):
