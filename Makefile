@@ -31,6 +31,7 @@ test-full: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror src/recaption/kernels/csrc/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

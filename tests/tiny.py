@@ -65,20 +65,20 @@ def save_tiny_model(
     return model
 
 
-def log_probabilities(folder, **options):
-    """The engine's predictions along PROMPT."""
+def log_probabilities(folder, prompt=PROMPT, **options):
+    """The engine's predictions along the prompt."""
     engine = make_engine(folder, max_num_batched_tokens=37, **options)
-    found = generate(engine, PROMPT, greedy(1, prompt_logprobs=260))["prompt_logprobs"][1:]
+    found = generate(engine, prompt, greedy(1, prompt_logprobs=260))["prompt_logprobs"][1:]
     return torch.tensor(
         [[position[token] for token in range(260)] for position in found], dtype=torch.float64
     )
 
 
-def divergence(model, folder, **options):
-    """The mean KL divergence from transformers along PROMPT."""
+def divergence(model, folder, prompt=PROMPT, **options):
+    """The mean KL divergence from transformers along the prompt."""
     with torch.no_grad():
-        theirs = model(torch.tensor([PROMPT])).logits[0, :-1].double().log_softmax(-1)
-    return (theirs.exp() * (theirs - log_probabilities(folder, **options))).sum(-1).abs().mean()
+        theirs = model(torch.tensor([prompt])).logits[0, :-1].double().log_softmax(-1)
+    return (theirs.exp() * (theirs - log_probabilities(folder, prompt, **options))).sum(-1).abs().mean()
 
 
 def refusal(folder, problem, **options):

@@ -11,11 +11,13 @@ import torch
 from recaption.calibrate.gptq import Moments, quantize_layer
 from recaption.calibrate.text import cut_windows
 from recaption.cli import main
+from recaption.conv_templates import get_conv_template_name
 from recaption.errors import InputError
 from recaption.kernels.hadamard import rotate
 from recaption.quant.rounding import Int4Grid
 from recaption.worker.calibration_input import read_text
-from tests.engines import generate, greedy, make_engine
+from tests import tiny
+from tests.engines import make_engine
 from tests.tiny import save_tiny_model
 
 WORDS = "a the red café dog runs past old boats under grey skies and sleeps".split()  # noqa: SIM905
@@ -48,13 +50,7 @@ def quantize(model, output, precision, *options):
 
 def divergence(model, folder, **options):
     """The mean KL divergence from transformers, on other prose."""
-    engine = make_engine(folder, **options)
-    tokens = engine.tokenizer.encode(prose(1, 100))
-    found = generate(engine, tokens, greedy(1, prompt_logprobs=260))["prompt_logprobs"][1:]
-    ours = torch.tensor([[position[token] for token in range(260)] for position in found])
-    with torch.no_grad():
-        theirs = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
-    return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+    return tiny.divergence(model, folder, tiny.byte_tokenizer().encode(prose(1, 100)), **options).item()
 
 
 @pytest.mark.parametrize(
@@ -78,8 +74,8 @@ def test_calibration_beats_rounding_and_reports_the_truth(tmp_path, text_file, c
 def test_key_constants_tame_outlying_keys(tmp_path, text_file, precision):
     model = save_tiny_model(tmp_path / "plain")
     for layer in model.model.layers:  # One RoPE pair of each head; the scores stay as they were.
-        layer.self_attn.k_proj.weight.data[15::16] *= 30
-        layer.self_attn.q_proj.weight.data[15::16] /= 30
+        layer.self_attn.k_proj.weight.data[15::16] *= 100
+        layer.self_attn.q_proj.weight.data[15::16] /= 100
     model.save_pretrained(tmp_path / "plain")
     assert quantize(tmp_path / "plain", tmp_path / "q", precision, "--calib", text_file) == 0
     assert divergence(model, tmp_path / "q") < 0.3 * divergence(
@@ -194,3 +190,11 @@ def test_gptq_has_less_output_error_than_rounding(group_size):
         :, :200
     ]
     assert (x @ (fitted - weight).T).square().sum() < 0.75 * (x @ (nearest - weight).T).square().sum()
+
+
+def test_a_checkpoint_keeps_the_template_guessed_from_its_source(tmp_path, text_file):
+    save_tiny_model(tmp_path / "vicuna-7b", chat_template=None)
+    (tmp_path / "vicuna-7b" / "tokenization_custom.py").write_text("")
+    assert quantize(tmp_path / "vicuna-7b", tmp_path / "q", "w8a8", "--calib", text_file) == 0
+    assert get_conv_template_name(str(tmp_path / "q")) == "vicuna_v1.1"
+    assert (tmp_path / "q" / "tokenization_custom.py").exists()

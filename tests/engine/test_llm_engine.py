@@ -190,3 +190,11 @@ def test_qserve_s_benchmark_loop(tiny_model, ifb_mode):
     assert [len(engine.step()) for _ in range(31)] == [5] * 30 + [0]
     counters = engine.scheduler.counters
     assert counters.computed_tokens + counters.cached_tokens == 5 * 129
+
+
+def test_a_tuple_is_one_key_if_a_request_has_it(engine):
+    for key in (("s", "7"), "7", "a", "b"):
+        engine.add_request(key, "x", greedy(1))
+    engine.abort_request(("s", "7"))
+    engine.abort_request(("a", "b"))
+    assert [output["key"] for output in drain(engine)] == ["7"]

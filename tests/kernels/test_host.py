@@ -1,10 +1,13 @@
 import os
+import resource
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from recaption.errors import InputError
 from recaption.kernels.host import free_memory, usable_cpus
+from recaption.kernels.memory import untouched_bytes
 
 GIB = 1 << 30
 
@@ -75,3 +78,14 @@ def test_slurm_without_cgroups(machine, monkeypatch, variable, megabytes):
     monkeypatch.setenv(variable, str(megabytes))
     root = machine({})
     assert (usable_cpus(root), free_memory(root)) == (5, 9 * GIB)
+
+
+def test_a_limit_on_address_space_counts(machine, monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (12 * GIB, 12 * GIB))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(vms=3 * GIB))
+    assert free_memory(machine({})) == 8 * GIB
+
+
+def test_memory_that_cannot_be_reserved_is_one_line():
+    with pytest.raises(InputError, match="cannot reserve"):
+        untouched_bytes(1 << 60)

@@ -77,6 +77,8 @@ def cut(name):
             edit_config(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
             "'dynamic'",
         ),
+        (edit_config(num_hidden_layers=1), "is past the config's 1 layers"),
+        (edit_tensors(lambda t: t["lm_head.weight"][3, 3:4].fill_(torch.nan)), "lm_head.weight holds values"),
         (edit_tensors(lambda tensors: tensors.pop("model.norm.weight")), "lack the tensor model.norm.weight"),
         (
             edit_tensors(lambda t: t.update({"lm_head.weight": t["lm_head.weight"].to(torch.int8)})),

@@ -96,3 +96,12 @@ def test_only_one_kind_of_weights_is_downloaded(tmp_path, monkeypatch, offered, 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert locate("org/name", cache=str(tmp_path), weights=True) == tmp_path / within
     assert {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.*")} == small | set(wanted.split())
+
+
+def test_a_folder_that_may_not_be_entered_is_named(tiny_model, monkeypatch):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(type(tiny_model), "is_dir", refuse)
+    with pytest.raises(InputError, match=r"cannot read model .*: Permission denied"):
+        locate(str(tiny_model), weights=True)

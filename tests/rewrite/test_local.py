@@ -1,9 +1,13 @@
+import shutil
+
 import pytest
 
 from recaption import EngineArgs, LLMEngine
+from recaption.engine.identity import identify_model
+from recaption.errors import InputError
 from recaption.rewrite.generator import ChatRequest, Message
 from recaption.rewrite.local import LocalGenerator
-from tests.tiny import BOS, END, START, save_tiny_model
+from tests.tiny import BOS, CHAT_TEMPLATE, END, START, save_tiny_model
 
 
 def request(text):
@@ -60,3 +64,59 @@ def test_every_request_is_reported_once_unless_aborted(tiny_model):
     assert (found[1].prompt_tokens, found[1].new_tokens) == (24, 3)
     assert found[2].detail == "the prompt has 84 tokens, and the context holds 64"
     assert generator.poll() == []
+
+
+@pytest.fixture
+def says(monkeypatch):
+    """Call it with the tokens that the model is to say."""
+
+    def script(*tokens):
+        monkeypatch.setattr(
+            "recaption.engine.request.choose_token",
+            lambda _, __, so_far, start, ___: tokens[len(so_far) - start],
+        )
+
+    return script
+
+
+def answer(generator):
+    generator.submit("k", ChatRequest((Message("user", "x"),), max_new_tokens=50, temperature=0, seed=0))
+    completion = completions(generator, 1)["k"]
+    return completion.text, completion.finish_reason
+
+
+def test_the_token_that_closes_a_turn_stops_it_though_it_is_no_eos(tmp_path, says):
+    save_tiny_model(tmp_path, chat_template=CHAT_TEMPLATE.replace("<|im_end|>", "<|im_start|>"))
+    says(64, START, 65, END)
+    assert answer(LocalGenerator(EngineArgs(str(tmp_path)))) == ("a", "stop")
+
+
+def test_an_answer_may_spell_the_stop_token_as_text(tiny_model, says):
+    says(*(ord(letter) - 33 for letter in "a<|im_end|>b"), END)
+    assert answer(LocalGenerator(EngineArgs(str(tiny_model)))) == ("a<|im_end|>b", "stop")
+
+
+def test_a_guessed_template_is_part_of_the_model_and_its_ids_are_checked(tmp_path, says, caplog):
+    save_tiny_model(tmp_path / "Yi-6B", chat_template=None)
+    renamed = shutil.copytree(tmp_path / "Yi-6B", tmp_path / "renamed")
+    assert identify_model(EngineArgs(str(tmp_path / "Yi-6B"))) != identify_model(EngineArgs(str(renamed)))
+    says(7, 64, END)  # 7 ends a turn for the real Yi's tokenizer only.
+    assert answer(LocalGenerator(EngineArgs(str(tmp_path / "Yi-6B")))) == ("(a", "stop")
+    assert "using Yi-34b-chat" in caplog.text
+
+
+def test_a_prompt_has_no_thinking_and_no_date_of_today(tmp_path):
+    guard = "{% if enable_thinking is false %}direct {% endif %}{{ date_string or strftime_now('%d %b') }}"
+    save_tiny_model(tmp_path, chat_template=guard + CHAT_TEMPLATE)
+    assert (
+        LocalGenerator(EngineArgs(str(tmp_path)))
+        .render(request("x").messages)
+        .startswith("direct 26 Jul 2024")
+    )
+
+
+@pytest.mark.parametrize("template", ["{% if %}", "{{ raise_exception('no') }}"])
+def test_a_broken_template_is_named(tmp_path, template):
+    save_tiny_model(tmp_path, chat_template=template)
+    with pytest.raises(InputError, match=r"the chat template of .* failed"):
+        LocalGenerator(EngineArgs(str(tmp_path)))

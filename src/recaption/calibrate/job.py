@@ -12,6 +12,7 @@ from torch import Tensor
 from recaption.calibrate import layerwise, text
 from recaption.calibrate.float_layer import FloatLayer
 from recaption.calibrate.score import Score, score
+from recaption.conv_templates.lookup import built_in_name
 from recaption.engine import EngineArgs
 from recaption.engine.identity import choose_precision, identify_model, locate_model
 from recaption.engine.llm_engine import LLMEngine
@@ -62,7 +63,14 @@ def quantize_model(
     }
     folders = job.folders
     with CheckpointWriter(
-        output, folders.config, folders.tokenizer, job.precision.name, job.group_size, settings, overwrite
+        output,
+        folders.config,
+        folders.tokenizer,
+        job.precision.name,
+        job.group_size,
+        settings,
+        overwrite,
+        built_in_name(str(args.model), folders.tokenizer),
     ) as writer:
         windows = job.windows(calibration, progress)
         settings["calibration_tokens"] = sum(map(len, windows.calibration))

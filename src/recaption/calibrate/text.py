@@ -5,11 +5,10 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from recaption.conv_templates.lookup import template_for
+from recaption.conv_templates.prompts import ChatPrompts
 from recaption.engine import SamplingParams
 from recaption.engine.llm_engine import LLMEngine
 from recaption.errors import InputError
-from recaption.models.tokenizer import TextCodec
 
 _log = logging.getLogger("recaption")
 
@@ -66,17 +65,16 @@ def answered(
     engine: LLMEngine, questions: Iterable[str], tokens: int, progress: Callable[[int], None]
 ) -> list[int]:
     """Chats of the questions and the model's sampled answers, end to end, until there are enough tokens."""
-    codec, template = TextCodec(engine.tokenizer), template_for(engine.model_config.model, engine.tokenizer)
+    prompts = ChatPrompts(engine.model_config.model, engine.tokenizer)
     numbered, chats = enumerate(questions), dict[int, list[int]]()
     written = 0
     while (missing := tokens - written) > 0:
         queued = 0
         for number, question in numbered:
-            chat = template.copy()
-            chat.append_message(chat.roles[0], codec.shield(question))
-            chat.append_message(chat.roles[1], None)
-            prompt = codec.encode_shielded(chat.get_prompt(), not engine.tokenizer.chat_template)
-            params = SamplingParams(max_tokens=_ANSWER_TOKENS, seed=number, min_p=0.01)
+            prompt = prompts.tokens([("user", question)])
+            params = SamplingParams(
+                max_tokens=_ANSWER_TOKENS, seed=number, min_p=0.01, stop_token_ids=prompts.stop_token_ids
+            )
             if engine.add_request(number, None, params, prompt):
                 chats[number] = prompt
                 queued += len(prompt) + _ANSWER_TOKENS
@@ -85,9 +83,10 @@ def answered(
         if not queued:
             break
         while outputs := engine.step():
+            written += len(outputs)
             for output in outputs:
                 if output["finished"]:
-                    chats[output["key"]] += output["token_ids"]
                     written += len(chats[output["key"]])
+                    chats[output["key"]] += output["token_ids"]
             progress(written)
     return [token for chat in chats.values() for token in chat]

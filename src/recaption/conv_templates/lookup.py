@@ -10,7 +10,9 @@ from recaption.conv_templates.conversation import Conversation
 from recaption.errors import InputError
 from recaption.models import files
 from recaption.models.tokenizer import load_tokenizer
+from recaption.quant.formats.folder import read_own_settings
 
+NO_GUESS = "zero_shot"
 _OWN_PREFIX = "model:"
 _GUESSES = (
     (r"(?<![a-z])yi(?![a-z])", "Yi-34b-chat"),
@@ -21,53 +23,80 @@ _GUESSES = (
 )
 
 
+# Qwen3 would reason before it answers, and Llama 3.2 would put today's date into every prompt.
+_TEMPLATE_VARIABLES = {"enable_thinking": False, "date_string": "26 Jul 2024"}
+
+
 def get_conv_template_name(model_path: str) -> str:
     """A name for `get_conv_template`. A model with its own chat template gets `model:` and its path."""
     try:
         folder = files.locate(str(model_path), weights=False)
     except InputError:
         return _guess(str(model_path))
-    return f"{_OWN_PREFIX}{model_path}" if _has_chat_template(folder) else _guess(str(model_path))
+    return built_in_name(str(model_path), folder) or f"{_OWN_PREFIX}{model_path}"
 
 
 def get_conv_template(name: str) -> Conversation:
     """A fresh conversation. Raises KeyError for an unknown name."""
     if name.startswith(_OWN_PREFIX):
         model = name.removeprefix(_OWN_PREFIX)
-        return template_for(model, _tokenizer(files.locate(model, weights=False).resolve()))
+        return _cached_template(model, files.locate(model, weights=False).resolve()).copy()
     return BUILT_IN[name].copy()
+
+
+def built_in_name(model: str, tokenizer_folder: Path) -> str | None:
+    """The template for a model that has none of its own. Our checkpoints remember their source's."""
+    config = tokenizer_folder / "tokenizer_config.json"
+    if (config.exists() and files.read_json(config).get("chat_template")) or (
+        tokenizer_folder / "chat_template.jinja"
+    ).exists():
+        return None
+    stored = str((read_own_settings(tokenizer_folder) or {}).get("conv_template"))
+    return stored if stored in BUILT_IN else _guess(model)
 
 
 def template_for(model: str, tokenizer: Any) -> Conversation:
     """A fresh conversation for a model whose tokenizer is at hand."""
-    if not tokenizer.chat_template:
-        return BUILT_IN[_guess(model)].copy()
+    if name := built_in_name(model, Path(tokenizer.name_or_path)):
+        return BUILT_IN[name].copy()
+
+    def apply(turns: list[dict[str, str]], is_open: bool) -> str:
+        try:
+            return str(
+                tokenizer.apply_chat_template(
+                    turns, tokenize=False, add_generation_prompt=is_open, **_TEMPLATE_VARIABLES
+                )
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise InputError(
+                f"the chat template of {model} failed: {' '.join(str(error).split())}"
+            ) from error
 
     def render(chat: Conversation) -> str:
         turns = [{"role": "system", "content": chat.system_message}] if chat.system_message else []
         is_open = bool(chat.messages) and not chat.messages[-1][1] and chat.messages[-1][0] == "assistant"
         closed = chat.messages[:-1] if is_open else chat.messages
-        turns += [{"role": str(role), "content": text or ""} for role, text in closed]
-        return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=is_open))
+        return apply(turns + [{"role": str(role), "content": text or ""} for role, text in closed], is_open)
 
-    eos = tokenizer.eos_token_id
+    # The token that closes an answer is not always one that the model's files call EOS.
+    exchange = apply(
+        [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}], is_open=False
+    )
+    closing = tokenizer.encode(exchange.rpartition("ANSWER")[2].strip(), add_special_tokens=False)[:1]
+    added = tokenizer.added_tokens_decoder
+    stops = [token for token in dict.fromkeys([*closing, tokenizer.eos_token_id]) if token in added]
     return Conversation(
         f"{_OWN_PREFIX}{model}",
         ("user", "assistant"),
         render,
-        stop_str=tokenizer.eos_token,
-        stop_token_ids=None if eos is None else [eos],
+        stop_str=added[stops[0]].content if stops else None,
+        stop_token_ids=stops or None,
     )
 
 
-# Scripts ask for a fresh conversation for each prompt.
-_tokenizer = functools.lru_cache(maxsize=4)(load_tokenizer)
-
-
-def _has_chat_template(folder: Path) -> bool:
-    config = folder / "tokenizer_config.json"
-    in_config = config.exists() and bool(files.read_json(config).get("chat_template"))
-    return in_config or (folder / "chat_template.jinja").exists()
+@functools.lru_cache(maxsize=4)  # Scripts ask for a fresh conversation for each prompt.
+def _cached_template(model: str, folder: Path) -> Conversation:
+    return template_for(model, load_tokenizer(folder))
 
 
 def _guess(model_path: str) -> str:
@@ -76,4 +105,4 @@ def _guess(model_path: str) -> str:
         for pattern, name in _GUESSES:
             if re.search(pattern, part):
                 return name
-    return "zero_shot"
+    return NO_GUESS

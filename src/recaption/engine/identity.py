@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from recaption.conv_templates.lookup import NO_GUESS, built_in_name
 from recaption.engine.args import EngineArgs
 from recaption.errors import InputError
 from recaption.models import files
@@ -76,4 +77,8 @@ def identify_model(args: EngineArgs) -> ModelIdentity:
         name += f"/{files.stored_dtype(config) if dtype == 'auto' else dtype}"
     elif precision.weight_bits == 4:
         name += "/per-channel" if group_size == PER_CHANNEL else f"/g{group_size}"
-    return ModelIdentity(files.fingerprint(folders.config, folders.tokenizer, folders.weights), name)
+    fingerprint = files.fingerprint(folders.config, folders.tokenizer, folders.weights)
+    # A template that is guessed from the model's path changes its prompts, though no file shows it.
+    if (template := built_in_name(str(args.model), folders.tokenizer)) not in (None, NO_GUESS):
+        fingerprint += f"+{template}"
+    return ModelIdentity(fingerprint, name)

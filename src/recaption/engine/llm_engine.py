@@ -108,8 +108,11 @@ class LLMEngine:
 
     def abort_request(self, request_key: Hashable | Iterable[Hashable]) -> None:
         """Drop every request with this key, or with one of these keys. Nothing is reported for them."""
-        many = isinstance(request_key, Iterable) and not isinstance(request_key, str | bytes)
-        keys = set(request_key) if many else {request_key}  # type: ignore[arg-type]
+        live = {sample.request.key for sample in self._unfinished.values()}
+        keys: set[Hashable] = {request_key} if isinstance(request_key, Hashable) else set()
+        # A tuple may be one key or several.
+        if isinstance(request_key, Iterable) and not isinstance(request_key, str | bytes) and not keys & live:
+            keys = set(request_key)
         self._drop([sequence for sequence, sample in self._unfinished.items() if sample.request.key in keys])
 
     def has_unfinished_requests(self) -> bool:

@@ -15,6 +15,7 @@ from recaption.errors import InputError
 from recaption.kernels.backend import HEAD_MULTIPLE, PAGE_TOKENS, Backend, KVCache
 from recaption.kernels.choice import choose_backend
 from recaption.kernels.host import usable_cpus
+from recaption.kernels.memory import return_freed_memory
 from recaption.kernels.torch_cache import TorchCache
 from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
@@ -87,6 +88,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
 
     _warn_of_rounding(args, precision, group_size, stored)
     decoder = loader.load()
+    return_freed_memory()
     if stored and reader and stored.format != Format.OWN:
         _log.info("%s", "; ".join(import_notes(checkpoint, stored, reader)))
     shape, pages = config.cache_shape, cache_config.num_blocks * pages_per_block

@@ -4,12 +4,14 @@ import contextlib
 import math
 import os
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _MIB = 1 << 20
+_ADDRESS_SPACE_SLACK = 1024 * _MIB  # For threads' heaps, and for weight files while they are mapped.
 # A cgroup's limit, its usage, and its counters of file cache, which the kernel frees on demand.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -47,6 +49,9 @@ def free_memory(root: Path = Path("/")) -> int:
     per_task = _variable("SLURM_MEM_PER_NODE") or _variable("SLURM_MEM_PER_CPU") * cpus
     if per_task:
         limits.append(per_task * _MIB - psutil.Process().memory_info().rss)
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if address_space != resource.RLIM_INFINITY:  # `ulimit -v` counts untouched memory too.
+        limits.append(address_space - psutil.Process().memory_info().vms - _ADDRESS_SPACE_SLACK)
     return max(0, int(min(limits)))
 
 

@@ -45,10 +45,13 @@ def locate(name: str, revision: str | None = None, cache: str | None = None, *, 
     does not change model halfway.
     """
     folder = Path(name).expanduser()
-    if folder.is_dir():
-        return _language_model(folder)
-    if folder.exists():
-        raise InputError(f"model {name} is a file; give the folder that holds it")
+    try:
+        if folder.is_dir():
+            return _language_model(folder)
+        if folder.exists():
+            raise InputError(f"model {name} is a file; give the folder that holds it")
+    except OSError as error:
+        raise InputError(f"cannot read model {name}: {error.strerror}") from error
     if not _HUB_NAME.fullmatch(name):
         raise InputError(f"model folder {name} does not exist")
     return _snapshot(name, revision, cache, weights)
@@ -113,7 +116,10 @@ def _snapshot(name: str, revision: str | None, cache: str | None, weights: bool)
     except RepositoryNotFoundError as error:
         raise InputError(f"unknown model {name}: it is neither a folder nor a model on the hub") from error
     except Exception as error:  # The hub client lets its HTTP library's own errors through.
-        cause = str(error).strip().partition("\n")[0]
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        cause = (
+            f"the hub answered {response.status_code}" if response else str(error).strip().partition("\n")[0]
+        )
         raise InputError(f"model {name} is not a folder, and could not be downloaded: {cause}") from error
 
 

@@ -34,6 +34,8 @@ class DecoderLoader:
         return table.numel() * dtype.itemsize + head + sum(map(projections.loaded_bytes, layers))
 
     def load(self) -> Decoder:
+        if (surplus := f"model.layers.{self._config.layers}.input_layernorm.weight") in self._checkpoint:
+            raise self._checkpoint.fault(surplus, f"is past the config's {self._config.layers} layers")
         projections, (table, dtype) = self._projections, self._stored_embeddings()
         table, norm = table.to(self._device, dtype, copy=True), self._norm("model.norm")
         head = (

@@ -45,7 +45,8 @@ class Projections:
     def tied_head(self, embeddings: Tensor, norm: RmsNorm) -> Linear:
         if self.bits == 16:
             return FloatLinear(embeddings, None, norm, gated=False)
-        weight = round_weight(self.backend, embeddings, 8, PER_CHANNEL)
+        name = EMBEDDINGS if f"{EMBEDDINGS}.weight" in self.checkpoint else HEAD
+        weight = self._rounded(name, embeddings, 8)
         return quantized_linear(self.backend, [weight], None, norm, gated=False)
 
     def floats(self, name: str) -> Tensor:
@@ -69,7 +70,13 @@ class Projections:
     def _quantized(self, name: str) -> QuantizedWeight:
         if self.reader and self.reader.bits(name):
             return self.reader.read(name, *self._shape(name))
-        return round_weight(self.backend, self._plain(name), self._rounded_bits(name), self.group_size)
+        return self._rounded(name, self._plain(name), self._rounded_bits(name))
+
+    def _rounded(self, name: str, values: Tensor, bits: int) -> QuantizedWeight:
+        weight = round_weight(self.backend, values, bits, self.group_size)
+        if not weight.matrix.scales.isfinite().all():
+            raise self.checkpoint.fault(f"{name}.weight", "holds values that are not finite")
+        return weight
 
     def _rounded_bits(self, name: str) -> int:
         """The head gets 8 bits, as does whatever a quantizer thought too delicate to touch."""

@@ -1,13 +1,13 @@
 """The local engine as a `Generator`."""
 
 import dataclasses
+import logging
 from collections.abc import Hashable, Iterable
 
-from recaption.conv_templates.lookup import template_for
+from recaption.conv_templates.prompts import ChatPrompts, Turns
 from recaption.engine import EngineArgs, SamplingParams
 from recaption.engine.llm_engine import LLMEngine
 from recaption.errors import InputError
-from recaption.models.tokenizer import TextCodec
 from recaption.rewrite.generator import ChatRequest, Completion, Message
 
 # No token is longer, so a prompt of more characters than this a position is refused without tokenizing it.
@@ -17,8 +17,9 @@ _MAX_TOKEN_CHARACTERS = 256
 class LocalGenerator:
     def __init__(self, args: EngineArgs) -> None:
         self._engine = LLMEngine(dataclasses.replace(args, ifb_mode=True, omit_prompt=True))
-        self._codec = TextCodec(self._engine.tokenizer)
-        self._template = template_for(str(args.model), self._engine.tokenizer)
+        self._prompts = ChatPrompts(str(args.model), self._engine.tokenizer)
+        if name := self._prompts.built_in_name:
+            logging.getLogger("recaption").warning("%s has no chat template; using %s", args.model, name)
         self._max_num_seqs = args.max_num_seqs
         self._prompt_tokens: dict[Hashable, int] = {}
         self._refused: list[Completion] = []
@@ -31,7 +32,7 @@ class LocalGenerator:
         return self._engine.describe()
 
     def render(self, messages: tuple[Message, ...]) -> str:
-        return self._codec.unshield(self._render_shielded(messages))
+        return self._prompts.text(_turns(messages))
 
     def submit(self, key: Hashable, request: ChatRequest) -> None:
         limit = self._engine.model_config.max_model_len
@@ -40,14 +41,13 @@ class LocalGenerator:
             detail = f"the prompt has {characters:,} characters, and the context holds {limit:,} tokens"
             self._refused.append(Completion(key, "", "too_long", detail=detail))
             return
-        # A model's own template writes all the special tokens that it wants.
-        has_own_template = bool(self._engine.tokenizer.chat_template)
-        tokens = self._codec.encode_shielded(self._render_shielded(request.messages), not has_own_template)
+        tokens = self._prompts.tokens(_turns(request.messages))
         params = SamplingParams(
             temperature=request.temperature,
             max_tokens=request.max_new_tokens,
             seed=request.seed,
-            stop=self._template.stop_str,
+            stop=self._prompts.stop,
+            stop_token_ids=self._prompts.stop_token_ids,
         )
         try:
             queued = self._engine.add_request(key, None, params, tokens)
@@ -84,14 +84,6 @@ class LocalGenerator:
         for key in gone:
             self._prompt_tokens.pop(key, None)
 
-    def _render_shielded(self, messages: tuple[Message, ...]) -> str:
-        chat = self._template.copy()
-        user, assistant = chat.roles
-        for message in messages:
-            text = self._codec.shield(message.content)
-            if message.role == "system":
-                chat.set_system_message(text)
-            else:
-                chat.append_message(user if message.role == "user" else assistant, text)
-        chat.append_message(assistant, None)
-        return chat.get_prompt()
+
+def _turns(messages: tuple[Message, ...]) -> Turns:
+    return ((message.role, message.content) for message in messages)

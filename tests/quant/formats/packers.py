@@ -125,6 +125,7 @@ def as_gptq(size, bits=4, v2=False, symmetric=False, shuffled=False):
         "group_size": size,
         "desc_act": shuffled,
         "sym": symmetric,
+        "meta": {"quantizer": ["gptqmodel:2.0.0"]},
     }
     pack = partial(gptq, size=size, bits=bits, v2=v2, symmetric=symmetric, shuffled=shuffled)
     return pack, config | ({"checkpoint_format": "gptq_v2"} if v2 else {})

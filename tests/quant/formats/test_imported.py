@@ -83,6 +83,17 @@ def test_a_gptq_zero_point_of_zero_survives_being_stored_less_one(tmp_path):
     assert read_alone(tmp_path, tensors, weight.shape, config).dequantize(64).equal(exact)
 
 
+def test_in_other_gptq_files_each_zero_point_is_one_more_than_its_nibble(tmp_path):
+    pack, config = packers.as_gptq(32)
+    tensors, _ = pack(torch.randn(8, 32))
+    tensors["qweight"].zero_()
+    tensors["scales"].fill_(1)
+    tensors["qzeros"].fill_(0x70F0F1FF)
+    del config["meta"]
+    values = read_alone(tmp_path, tensors, (8, 32), config).dequantize(32)
+    assert (-values[:, 0]).tolist() == [16, 16, 2, 16, 1, 16, 1, 8]
+
+
 def test_older_compressed_tensors_have_unpacked_zero_points_and_an_unused_group_index(tmp_path):
     weight = torch.randn(16, 64)
     pack, config = packers.as_compressed(32, 4, packed=True, symmetric=False)

@@ -1,6 +1,6 @@
-// Causal attention straight from the quantized pages. Queries and attention weights are rounded to 16 bits, so
-// both products are exact integer sums. Float sums run over stretches fixed by position, in order. A query's
-// result therefore depends neither on the queries that share its tile, nor on prefill against decode.
+// Causal attention straight from the quantized pages. Queries and attention weights are rounded to 16 bits,
+// so both products are exact integer sums. Float sums run over stretches fixed by position, in order. A
+// query's result therefore depends neither on the queries that share its tile, nor on prefill against decode.
 #pragma once
 
 #include "kv_page.h"
@@ -35,7 +35,8 @@ void prepare_query(const Attention& job, int64_t row, int head, Query& query) {
   position_head(job, row, head, job.layer.query_gain, rotated);
   if (job.layer.key_smoothing) {
     const float* smoothing = job.layer.key_smoothing + head / (job.query_heads / job.kv_heads) * size;
-    for (int at = 0; at < size; at += kLanes) store(rotated + at, load<Floats>(rotated + at) * load<Floats>(smoothing + at));
+    for (int at = 0; at < size; at += kLanes)
+      store(rotated + at, load<Floats>(rotated + at) * load<Floats>(smoothing + at));
   }
   if (job.bits == 4) rotate_head(rotated, size, rotated);
   Peak peak;
@@ -70,18 +71,21 @@ INLINE void score_keys(QueryTile& tile, int start) {
   ROLLED for (int64_t pair = 0, pairs = tile.head_size / 2; pair < pairs; pair++) {
     Ints keys[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; v++) {
-      keys[v] = load_code_pairs<Bits>(key_codes(pages[v]) + (pair * kPageTokens + tokens[v]) * kPairBytes<Bits>);
+      keys[v] =
+          load_code_pairs<Bits>(key_codes(pages[v]) + (pair * kPageTokens + tokens[v]) * kPairBytes<Bits>);
     }
     UNROLL for (int r = 0; r < Rows; r++) {
       const Ints query = splat(load<int32_t>(tile.queries[r].codes + 2 * pair));
-      UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = dot_pairs(sums[r][v], keys[v], query);
+      UNROLL for (int v = 0; v < kTileVectors; v++)
+        sums[r][v] = dot_pairs(sums[r][v], keys[v], query);
     }
   }
   UNROLL for (int r = 0; r < Rows; r++) {
     const Query& query = tile.queries[r];
     UNROLL for (int v = 0; v < kTileVectors; v++) {
       const Floats centred = load<Floats>(pages[v]->key_centre + tokens[v]) * query.code_sum;
-      const Floats dot = multiply_add(to_floats(sums[r][v]), load<Floats>(pages[v]->key_scale + tokens[v]), centred);
+      const Floats dot =
+          multiply_add(to_floats(sums[r][v]), load<Floats>(pages[v]->key_scale + tokens[v]), centred);
       store(query.scores + start + v * kLanes, dot * query.scale);
     }
   }
@@ -138,14 +142,17 @@ INLINE void add_values(QueryTile& tile, int start, int end, int channel) {
   const int size = tile.head_size;
   Ints sums[Rows][Vectors] = {};
   for (int first = start; first < end; first += kPageTokens) {
-    const int8_t* codes = value_codes<Bits>(tile.pages[first / kPageTokens], size) + channel * kPairBytes<Bits>;
+    const int8_t* codes =
+        value_codes<Bits>(tile.pages[first / kPageTokens], size) + channel * kPairBytes<Bits>;
     const int stop = smaller(first + kPageTokens, end) - start;
     ROLLED for (int at = first - start; at < stop; at += 2, codes += size * kPairBytes<Bits>) {
       Ints values[Vectors];
-      UNROLL for (int v = 0; v < Vectors; v++) values[v] = load_code_pairs<Bits>(codes + v * kLanes * kPairBytes<Bits>);
+      UNROLL for (int v = 0; v < Vectors; v++)
+        values[v] = load_code_pairs<Bits>(codes + v * kLanes * kPairBytes<Bits>);
       UNROLL for (int r = 0; r < Rows; r++) {
         const Ints weights = splat(load<int32_t>(tile.queries[r].weights + at));
-        UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = dot_pairs(sums[r][v], values[v], weights);
+        UNROLL for (int v = 0; v < Vectors; v++)
+          sums[r][v] = dot_pairs(sums[r][v], values[v], weights);
       }
     }
   }
@@ -207,7 +214,8 @@ void attend_run(const Attention& job, RowRun run, int kv_head, int64_t padded_le
   for (int first = 0; first < queries; first += kTileRows) {
     const int rows = smaller(kTileRows, queries - first);
     for (int r = 0; r < rows; r++) {
-      prepare_query(job, run.first + (first + r) / group, kv_head * group + (first + r) % group, tile.queries[r]);
+      prepare_query(job, run.first + (first + r) / group, kv_head * group + (first + r) % group,
+                    tile.queries[r]);
       tile.queries[r].scores = scores + r * padded_length;
     }
     tile.first = tile.queries[0].first;
@@ -223,7 +231,8 @@ void attend_run(const Attention& job, RowRun run, int kv_head, int64_t padded_le
 // A thread's tasks share a KV head, so a prefix common to the batch is read from memory once.
 void attend(ThreadPool& pool, const Attention& job) {
   const int64_t padded_length = divide_up(job.longest + kScoreStep, kPageTokens) * kPageTokens;
-  const int64_t scratch_bytes = padded_length * kTileRows * sizeof(float) + padded_length / kPageTokens * sizeof(HeadPage*);
+  const int64_t scratch_bytes =
+      padded_length * kTileRows * sizeof(float) + padded_length / kPageTokens * sizeof(HeadPage*);
   parallel_for(pool, job.run_count * job.kv_heads, scratch_bytes, [&](int64_t task, uint8_t* scratch) {
     attend_run(job, job.runs[task % job.run_count], task / job.run_count, padded_length, scratch);
   });

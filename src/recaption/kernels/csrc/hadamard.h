@@ -17,7 +17,8 @@ INLINE Floats hadamard_within(Floats v) {
 // Leaves the values too large by the root of the block's width.
 template <int Vectors>
 INLINE void hadamard(Floats (&block)[Vectors]) {
-  UNROLL for (int i = 0; i < Vectors; i++) block[i] = hadamard_within(block[i]);
+  UNROLL for (int i = 0; i < Vectors; i++)
+    block[i] = hadamard_within(block[i]);
   UNROLL for (int distance = 1; distance < Vectors; distance *= 2) {
     UNROLL for (int i = 0; i < Vectors; i++) {
       if (i & distance) continue;
@@ -36,10 +37,12 @@ void rotate_head(const float* x, int size, float* result) {
   }
   for (int start = 0; start < size; start += Width) {
     Floats block[Width / kLanes];
-    UNROLL for (int i = 0; i < Width / kLanes; i++) block[i] = load<Floats>(x + start + i * kLanes);
+    UNROLL for (int i = 0; i < Width / kLanes; i++)
+      block[i] = load<Floats>(x + start + i * kLanes);
     hadamard(block);
     const float factor = 1.0f / __builtin_sqrtf(Width);
-    UNROLL for (int i = 0; i < Width / kLanes; i++) store(result + start + i * kLanes, block[i] * factor);
+    UNROLL for (int i = 0; i < Width / kLanes; i++)
+      store(result + start + i * kLanes, block[i] * factor);
   }
 }
 

@@ -35,9 +35,13 @@ INLINE Ints dot_nibbles(Ints partial, Ints nibbles, Ints row) {
   return partial;
 }
 
-INLINE Ints finish_partial(Ints partial) { return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1)); }
+INLINE Ints finish_partial(Ints partial) {
+  return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1));
+}
 
-INLINE Ints load_bytes(const int8_t* bytes) { return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))); }
+INLINE Ints load_bytes(const int8_t* bytes) {
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes)));
+}
 
 INLINE __m128i narrow(Ints v) {
   return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));

@@ -47,7 +47,9 @@ INLINE Ints dot_nibbles(Ints partial, Ints nibbles, Ints row) { return dot_weigh
 INLINE Ints finish_partial(Ints partial) { return partial; }
 
 #ifdef RECAPTION_EMULATE_AVX512  // SIMDe lacks this one.
-INLINE Ints load_bytes(const int8_t* bytes) { return __builtin_convertvector(load<Bytes>(bytes), Ints) & 255; }
+INLINE Ints load_bytes(const int8_t* bytes) {
+  return __builtin_convertvector(load<Bytes>(bytes), Ints) & 255;
+}
 #else
 INLINE Ints load_bytes(const int8_t* bytes) { return (Ints)_mm512_cvtepu8_epi32(load<__m128i>(bytes)); }
 #endif

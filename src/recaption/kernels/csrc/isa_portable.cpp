@@ -42,7 +42,9 @@ INLINE Ints dot_nibbles(Ints partial, Ints nibbles, Ints row) {
 
 INLINE Ints finish_partial(Ints partial) { return first_of_pairs(partial) + second_of_pairs(partial); }
 
-INLINE Ints load_bytes(const int8_t* bytes) { return __builtin_convertvector(load<Bytes>(bytes), Ints) & 255; }
+INLINE Ints load_bytes(const int8_t* bytes) {
+  return __builtin_convertvector(load<Bytes>(bytes), Ints) & 255;
+}
 
 INLINE void store_narrow(int16_t* to, Ints v) { store(to, __builtin_convertvector(v, Shorts)); }
 INLINE void store_narrow(int8_t* to, Ints v) { store(to, __builtin_convertvector(v, Bytes)); }

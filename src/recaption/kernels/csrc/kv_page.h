@@ -41,7 +41,8 @@ INLINE void position_head(const Attention& job, int64_t row, int head, const flo
     Floats squares{};
     for (int at = 0; at < size; at += kLanes) squares += load<Floats>(x + at) * load<Floats>(x + at);
     const float factor = 1.0f / __builtin_sqrtf(sum_of(squares) / size + job.layer.epsilon);
-    for (int at = 0; at < size; at += kLanes) store(result + at, load<Floats>(x + at) * factor * load<Floats>(gain + at));
+    for (int at = 0; at < size; at += kLanes)
+      store(result + at, load<Floats>(x + at) * factor * load<Floats>(gain + at));
     x = result;
   }
   const float* angles = job.rotary + int64_t{job.positions[row]} * size;

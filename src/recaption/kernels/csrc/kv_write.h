@@ -35,7 +35,8 @@ void write_head(const Attention& job, int64_t row, int head) {
 
   position_head(job, row, job.query_heads + head, job.layer.key_gain, x);
   if (job.layer.key_centre) {
-    const float *centre = job.layer.key_centre + head * size, *smoothing = job.layer.key_smoothing + head * size;
+    const float *centre = job.layer.key_centre + head * size,
+                *smoothing = job.layer.key_smoothing + head * size;
     for (int at = 0; at < size; at += kLanes) {
       store(x + at, (load<Floats>(x + at) - load<Floats>(centre + at)) / load<Floats>(smoothing + at));
     }
@@ -50,7 +51,8 @@ void write_head(const Attention& job, int64_t row, int head) {
 
   const float* value = head_input(job, row, job.query_heads + job.kv_heads + head);
   if (Bits == 4) rotate_head(value, size, x);
-  quantize_head<Bits>(Bits == 4 ? x : value, size, codes, page->value_scale[token], page->value_centre[token]);
+  quantize_head<Bits>(Bits == 4 ? x : value, size, codes, page->value_scale[token],
+                      page->value_centre[token]);
   int8_t* values = value_codes<Bits>(page, size) + token / 2 * size * kPairBytes<Bits>;
   const int shift = token % 2 * 4;
   for (int at = 0; at < size; at++) {

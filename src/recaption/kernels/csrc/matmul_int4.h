@@ -12,7 +12,9 @@ constexpr int kNibbleRoundBytes = kPanelWidth * 4;
 // With VNNI, masking nibbles out for every tile costs more than widening a panel once for this many rows.
 constexpr int64_t kRowsWorthWidening = kDotDepth == 4 ? 3 * kTileRows : INT64_MAX;
 
-INLINE Ints nibbles_of(const int8_t* bytes, int half) { return (Ints)(load<Unsigned>(bytes) >> 4 * half) & 0x0f0f0f0f; }
+INLINE Ints nibbles_of(const int8_t* bytes, int half) {
+  return (Ints)(load<Unsigned>(bytes) >> 4 * half) & 0x0f0f0f0f;
+}
 
 INLINE const int8_t* panel_nibbles(const Matmul& job, int64_t panel) {
   return panel_start(job, panel + 1) - job.depth / 2 * kPanelWidth;
@@ -20,8 +22,9 @@ INLINE const int8_t* panel_nibbles(const Matmul& job, int64_t panel) {
 
 // The products of `count` columns, from `start`, of some rows and of a panel's bare codes.
 template <int Rows>
-__attribute__((noinline)) void multiply_nibbles(const int8_t* rows, int64_t depth, const int8_t* nibbles, int64_t start,
-                                                int64_t count, Lookahead ahead, Ints (&result)[Rows][kTileVectors]) {
+__attribute__((noinline)) void multiply_nibbles(const int8_t* rows, int64_t depth, const int8_t* nibbles,
+                                                int64_t start, int64_t count, Lookahead ahead,
+                                                Ints (&result)[Rows][kTileVectors]) {
   rows += start;
   nibbles += start / 2 * kPanelWidth;
   ahead.next += start / kNibbleDepth * ahead.stride;
@@ -33,10 +36,12 @@ __attribute__((noinline)) void multiply_nibbles(const int8_t* rows, int64_t dept
       UNROLL for (int half = 0; half < 2; half++, rows += 4) {
         asm("" : "+r"(nibbles));  // Loading the bytes again is cheaper than a register to keep them in.
         Ints w[kTileVectors];
-        UNROLL for (int v = 0; v < kTileVectors; v++) w[v] = nibbles_of(nibbles + v * 4 * kLanes, half);
+        UNROLL for (int v = 0; v < kTileVectors; v++)
+          w[v] = nibbles_of(nibbles + v * 4 * kLanes, half);
         UNROLL for (int r = 0; r < Rows; r++) {
           const Ints a = splat(load<int32_t>(rows + r * depth));
-          UNROLL for (int v = 0; v < kTileVectors; v++) partial[r][v] = dot_nibbles(partial[r][v], w[v], a);
+          UNROLL for (int v = 0; v < kTileVectors; v++)
+            partial[r][v] = dot_nibbles(partial[r][v], w[v], a);
         }
       }
       nibbles += kNibbleRoundBytes;
@@ -68,8 +73,8 @@ const int32_t* sum_groups(ThreadPool& pool, const Matmul& job) {
 }
 
 template <int Rows>
-INLINE void multiply_two_levels(const Matmul& job, const int32_t* group_sums, int64_t row, int64_t panel, Lookahead ahead,
-                                Ints (&sums)[Rows][kTileVectors]) {
+INLINE void multiply_two_levels(const Matmul& job, const int32_t* group_sums, int64_t row, int64_t panel,
+                                Lookahead ahead, Ints (&sums)[Rows][kTileVectors]) {
   const int64_t depth = job.depth, size = job.weights.group_size, groups = divide_up(depth, size);
   const int8_t* levels = panel_start(job, panel);
   __builtin_memset(sums, 0, sizeof sums);
@@ -135,7 +140,8 @@ INLINE void multiply_float_groups(const Matmul& job, int64_t row, int64_t panel,
   __builtin_memset(sums, 0, sizeof sums);
   for (int64_t group = 0; group < job.groups; group++) {
     Ints products[Rows][kTileVectors];
-    multiply_nibbles(job.codes + row * depth, depth, panel_nibbles(job, panel), group * size, size, ahead, products);
+    multiply_nibbles(job.codes + row * depth, depth, panel_nibbles(job, panel), group * size, size, ahead,
+                     products);
     const int8_t* levels = panel_start(job, panel) + group * size / job.weights.group_size * 8 * kPanelWidth;
     UNROLL for (int v = 0; v < kTileVectors; v++) {
       const Floats scale = load<Floats>(levels + v * 4 * kLanes);
@@ -151,9 +157,10 @@ INLINE void multiply_float_groups(const Matmul& job, int64_t row, int64_t panel,
 
 void matmul_float_groups(ThreadPool& pool, const Matmul& job) {
   for_each_block(pool, job, 0, [&](Block block, uint8_t*) {
-    for_each_tile<Floats>(job, block, job.depth / kNibbleDepth, [&](int64_t row, Lookahead ahead, auto& sums) {
-      multiply_float_groups(job, row, block.panel, ahead, sums);
-    });
+    for_each_tile<Floats>(job, block, job.depth / kNibbleDepth,
+                          [&](int64_t row, Lookahead ahead, auto& sums) {
+                            multiply_float_groups(job, row, block.panel, ahead, sums);
+                          });
   });
 }
 

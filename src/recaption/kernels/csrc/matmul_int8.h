@@ -18,24 +18,28 @@ __attribute__((noinline)) void multiply_tile(const Activation* rows, const int32
   Ints sums[Rows][kTileVectors];
   UNROLL for (int r = 0; r < Rows; r++) {
     const Ints repaid = splat(int32_t(-kWeightOffset * uint32_t(row_sums[r])));
-    UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = repaid;
+    UNROLL for (int v = 0; v < kTileVectors; v++)
+      sums[r][v] = repaid;
   }
   const Activation* end = rows + depth;
   ROLLED do {
     ahead.advance<Rows, kStepsPerRound * kStepBytes>();
     UNROLL for (int step = 0; step < kStepsPerRound; step++) {
       Ints w[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; v++) w[v] = load_weights(weights + step * kStepBytes + v * kLanes * kDotDepth);
+      UNROLL for (int v = 0; v < kTileVectors; v++)
+        w[v] = load_weights(weights + step * kStepBytes + v * kLanes * kDotDepth);
       UNROLL for (int r = 0; r < Rows; r++) {
         const Ints a = splat(load<int32_t>(rows + r * depth + step * kDotDepth));
-        UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = dot_weights(sums[r][v], w[v], a);
+        UNROLL for (int v = 0; v < kTileVectors; v++)
+          sums[r][v] = dot_weights(sums[r][v], w[v], a);
       }
     }
     weights += kStepsPerRound * kStepBytes;
     rows += kStepsPerRound * kDotDepth;
   } while (rows < end);
   UNROLL for (int r = 0; r < Rows; r++) {
-    UNROLL for (int v = 0; v < kTileVectors; v++) result[r][v] = sums[r][v];
+    UNROLL for (int v = 0; v < kTileVectors; v++)
+      result[r][v] = sums[r][v];
   }
 }
 

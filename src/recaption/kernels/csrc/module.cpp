@@ -1,5 +1,4 @@
-// The Python face of the kernels. It checks every shape and index, so that no argument can make a kernel
-// leave its arrays, and releases the GIL.
+// The Python face of the kernels. It checks what they are given, and releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -9,32 +8,14 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "arguments.h"
 #include "kernels.h"
 #include "thread_pool.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace recaption {
 namespace {
-
-template <class T, int Dimensions>
-using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-using Indices = Array<const int32_t, 1>;
-using OptionalFloats = std::optional<Array<const float, 1>>;
-using LayerPages = nb::ndarray<uint8_t, nb::ndim<3>, nb::device::cpu>;  // [page, KV head, byte]
-
-constexpr int kMaxRunRows = 24;
-constexpr int64_t kMaxDepth = 1 << 17;  // Deeper sums could overflow int32.
-
-void require(bool holds, const char* problem) {
-  if (!holds) throw std::invalid_argument(problem);
-}
-
-const float* floats_or_null(const OptionalFloats& floats, size_t size, const char* problem) {
-  require(!floats || floats->size() == size, problem);
-  return floats ? floats->data() : nullptr;
-}
 
 const KernelSet& find_kernel_set(const std::string& name) {
   for (auto set = supported_kernel_sets(); *set; set++) {
@@ -43,133 +24,21 @@ const KernelSet& find_kernel_set(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the " + name + " kernels");
 }
 
-// A batch's rows and page table, checked once for all layers.
-struct Batch {
-  Batch(Indices row_positions, Indices row_sequences, Array<const int32_t, 2> table)
-      : positions(row_positions.data(), row_positions.data() + row_positions.size()),
-        sequences(row_sequences.data(), row_sequences.data() + row_sequences.size()),
-        page_table(table.data(), table.data() + table.size()),
-        table_width(table.shape(1)) {
-    require(sequences.size() == positions.size(), "positions and sequences differ in length");
-    for (int32_t page : page_table) {
-      require(page >= 0, "a page number is negative");
-      pages_needed = std::max(pages_needed, int64_t{page} + 1);
-    }
-    for (int32_t row = 0; row < int64_t(positions.size()); row++) {
-      require(size_t(sequences[row]) < table.shape(0), "a row's sequence is outside the page table");
-      require(size_t(positions[row]) < table.shape(1) * kPageTokens, "a position is outside the page table");
-      longest = std::max(longest, int64_t{positions[row]} + 1);
-      const bool continues = row > 0 && sequences[row] == sequences[row - 1] &&
-                             positions[row] > positions[row - 1] &&
-                             (runs.back().count < kMaxRunRows || positions[row] % 2 == 1);
-      if (!continues) runs.push_back({row, 0});
-      runs.back().count++;
-    }
-  }
-
-  std::vector<int32_t> positions, sequences, page_table;
-  std::vector<RowRun> runs;
-  int64_t table_width, longest = 0, pages_needed = 0;
-};
-
-// One layer's pages and constants, checked once. It keeps their arrays alive.
-struct CacheLayer {
-  CacheLayer(LayerPages layer_pages, Array<const float, 2> rotary_table, int bits, int window, float epsilon,
-             OptionalFloats query_gain, OptionalFloats key_gain, OptionalFloats key_centre,
-             OptionalFloats key_smoothing)
-      : pages(layer_pages), rotary(rotary_table), constants{query_gain, key_gain, key_centre, key_smoothing} {
-    const int size = rotary.shape(1), heads = pages.shape(1);
-    require(size > 0 && size % 32 == 0 && size <= kMaxHeadSize, "the head size must be a multiple of 32, up to 256");
-    require((bits == 4 || bits == 8) && heads > 0 && pages.stride(2) == 1 &&
-                pages.shape(2) == sizeof(HeadPage) + 2 * kPageTokens * size * bits / 8,
-            "the pages do not match the head size and bits");
-    require(window > 0 && !key_centre == !key_smoothing, "the layer's constants are incomplete");
-    const char* problem = "the layer's constants do not match its heads";
-    job.layer = {window,
-                 epsilon,
-                 floats_or_null(query_gain, size, problem),
-                 floats_or_null(key_gain, size, problem),
-                 floats_or_null(key_centre, heads * size, problem),
-                 floats_or_null(key_smoothing, heads * size, problem)};
-    job.head_size = size;
-    job.kv_heads = heads;
-    job.bits = bits;
-    job.rotary = rotary.data();
-    job.pages = pages.data();
-    job.page_stride = pages.stride(0);
-    job.head_stride = pages.stride(1);
-  }
-
-  Attention with_rows(Array<const float, 2> qkv, const Batch& batch) const {
-    Attention full = job;
-    full.query_heads = qkv.shape(1) / job.head_size - 2 * job.kv_heads;
-    require(qkv.shape(1) % job.head_size == 0 && full.query_heads > 0 && full.query_heads % job.kv_heads == 0,
-            "qkv does not divide into heads");
-    require(qkv.shape(0) == batch.positions.size(), "qkv and the batch differ in rows");
-    require(batch.longest <= int64_t(rotary.shape(0)), "a position is outside the rotary table");
-    require(batch.pages_needed <= int64_t(pages.shape(0)), "a page number is outside the cache");
-    full.qkv = qkv.data();
-    full.positions = batch.positions.data();
-    full.sequences = batch.sequences.data();
-    full.page_table = batch.page_table.data();
-    full.table_width = batch.table_width;
-    full.runs = batch.runs.data();
-    full.run_count = batch.runs.size();
-    full.longest = batch.longest;
-    return full;
-  }
-
-  LayerPages pages;
-  Array<const float, 2> rotary;
-  OptionalFloats constants[4];
-  Attention job{};
-};
-
-// A packed matrix. It keeps its arrays alive.
-struct PackedMatrix {
-  Format format;
-  Array<const int8_t, 2> panels;
-  size_t group_size;
-  OptionalFloats scales, offsets, bias;
-
-  Weights checked(size_t depth, size_t groups, size_t panel_width) const {
-    require(depth > 0 && depth % kRotation == 0 && depth < kMaxDepth, "the depth is not supported");
-    require(group_size > 0 && group_size % 32 == 0, "the group size must be a multiple of 32");
-    const size_t level_bytes = (depth + group_size - 1) / group_size * (format == Format::kInt4 ? 4 : 8);
-    require(panels.shape(1) == (format == Format::kInt8 ? depth : depth / 2 + level_bytes) * panel_width,
-            "the rows and the weights differ in depth");
-    if (format == Format::kFloatGroups) {
-      require(groups > 0 && depth % (32 * groups) == 0 && group_size % (depth / groups) == 0,
-              "the rows' groups do not divide the weights'");
-    } else {
-      require(groups == 1 && scales, "integer weights need one scale a row");
-    }
-    const size_t channels = panels.shape(0) * panel_width;
-    const char* problem = "channel counts differ";
-    return {format,
-            panels.data(),
-            int64_t(panels.shape(0)),
-            int64_t(panels.shape(1)),
-            int64_t(group_size),
-            floats_or_null(scales, channels, problem),
-            floats_or_null(offsets, channels, problem),
-            floats_or_null(bias, channels, problem)};
-  }
-};
-
 class Kernels {
  public:
   Kernels(const std::string& name, int threads) : set(find_kernel_set(name)), pool_(std::max(threads, 1)) {}
 
   void quantize(Array<const float, 2> input, OptionalFloats gain, float epsilon, bool rotated,
-                std::optional<Indices> order, Array<int8_t, 2> codes, Array<float, 2> scales, Array<int32_t, 2> sums) {
+                std::optional<Indices> order, Array<int8_t, 2> codes, Array<float, 2> scales,
+                Array<int32_t, 2> sums) {
     const size_t rows = input.shape(0), width = input.shape(1), groups = scales.shape(1);
     const size_t depth = (width + kRotation - 1) / kRotation * kRotation;
     require(codes.shape(0) == rows && codes.shape(1) == depth && scales.shape(0) == rows &&
                 sums.size() == scales.size() && groups > 0 && depth % (32 * groups) == 0,
             "the outputs do not match the input");
     const auto inside = [=](int32_t column) { return size_t(column) < width; };
-    require(!order || (!rotated && order->size() == width && std::all_of(order->data(), order->data() + width, inside)),
+    require(!order || (!rotated && order->size() == width &&
+                       std::all_of(order->data(), order->data() + width, inside)),
             "an order must hold columns of an unrotated input");
     run(set.quantize, {input.data(), floats_or_null(gain, width, "the gain and the input differ in width"),
                        order ? order->data() : nullptr, epsilon, rotated, int64_t(rows), int64_t(width),
@@ -178,10 +47,12 @@ class Kernels {
 
   void matmul(Array<const int8_t, 2> codes, Array<const float, 2> scales, Array<const int32_t, 2> sums,
               const PackedMatrix& matrix, Epilogue epilogue, Array<float, 2> output) {
-    const size_t rows = codes.shape(0), depth = codes.shape(1), groups = scales.shape(1), columns = output.shape(1);
+    const size_t rows = codes.shape(0), depth = codes.shape(1), groups = scales.shape(1),
+                 columns = output.shape(1);
     const size_t panel_columns = epilogue == Epilogue::kGate ? set.panel_width / 2 : set.panel_width;
     const Weights weights = matrix.checked(depth, groups, set.panel_width);
-    require(scales.shape(0) == rows && sums.size() == scales.size() && output.shape(0) == rows, "row counts differ");
+    require(scales.shape(0) == rows && sums.size() == scales.size() && output.shape(0) == rows,
+            "row counts differ");
     require((columns + panel_columns - 1) / panel_columns == matrix.panels.shape(0), "channel counts differ");
     run(set.matmul, {codes.data(), scales.data(), sums.data(), int64_t(rows), int64_t(depth), int64_t(groups),
                      int64_t(columns), weights, epilogue, output.data()});
@@ -191,7 +62,8 @@ class Kernels {
     run(set.write_kv, layer.with_rows(qkv, batch));
   }
 
-  void attend(const CacheLayer& layer, Array<const float, 2> qkv, const Batch& batch, Array<float, 2> output) {
+  void attend(const CacheLayer& layer, Array<const float, 2> qkv, const Batch& batch,
+              Array<float, 2> output) {
     Attention job = layer.with_rows(qkv, batch);
     require(output.shape(0) == qkv.shape(0) && output.shape(1) == size_t(job.query_heads * job.head_size),
             "the output does not match the queries");
@@ -249,9 +121,10 @@ NB_MODULE(_native, module) {
       .def_prop_ro("panel_width", [](const Kernels& self) { return self.set.panel_width; })
       .def_prop_ro("dot_depth", [](const Kernels& self) { return self.set.dot_depth; })
       .def_prop_ro("weight_offset", [](const Kernels& self) { return self.set.weight_offset; })
-      .def("quantize", &Kernels::quantize, "input"_a, "gain"_a.none(), "epsilon"_a, "rotated"_a, "order"_a.none(),
-           "codes"_a.noconvert(), "scales"_a.noconvert(), "sums"_a.noconvert())
-      .def("matmul", &Kernels::matmul, "codes"_a, "scales"_a, "sums"_a, "matrix"_a, "epilogue"_a, "output"_a.noconvert())
+      .def("quantize", &Kernels::quantize, "input"_a, "gain"_a.none(), "epsilon"_a, "rotated"_a,
+           "order"_a.none(), "codes"_a.noconvert(), "scales"_a.noconvert(), "sums"_a.noconvert())
+      .def("matmul", &Kernels::matmul, "codes"_a, "scales"_a, "sums"_a, "matrix"_a, "epilogue"_a,
+           "output"_a.noconvert())
       .def("write_kv", &Kernels::write_kv, "layer"_a, "qkv"_a, "batch"_a)
       .def("attend", &Kernels::attend, "layer"_a, "qkv"_a, "batch"_a, "output"_a.noconvert());
 }

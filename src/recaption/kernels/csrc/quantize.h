@@ -24,7 +24,8 @@ INLINE float transform_row(const Quantize& job, int64_t row, float* values) {
       block[i] *= read(gain, start + i * kLanes);
     }
     if (rotated) hadamard(block);
-    UNROLL for (int i = 0; i < kRotation / kLanes; i++) store(values + start + i * kLanes, block[i]);
+    UNROLL for (int i = 0; i < kRotation / kLanes; i++)
+      store(values + start + i * kLanes, block[i]);
   };
   int64_t start = 0;
   for (; start + kRotation <= width; start += kRotation) {

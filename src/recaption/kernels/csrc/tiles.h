@@ -40,7 +40,8 @@ INLINE void finish_row(const Matmul& job, int64_t row, int64_t panel, Floats (&y
   const int64_t column = panel * panel_columns(job), room = job.columns - column;
   float* output = job.output + row * job.columns + column;
   if (const float* bias = job.weights.bias) {
-    UNROLL for (int v = 0; v < kTileVectors; v++) y[v] += load<Floats>(bias + panel * kPanelWidth + v * kLanes);
+    UNROLL for (int v = 0; v < kTileVectors; v++)
+      y[v] += load<Floats>(bias + panel * kPanelWidth + v * kLanes);
   }
   if (job.epilogue == Epilogue::kGate) {
     UNROLL for (int v = 0; v < kTileVectors / 2; v++) {
@@ -66,12 +67,14 @@ INLINE void finish_row(const Matmul& job, int64_t row, int64_t panel, const Ints
   finish_row(job, row, panel, y);
 }
 
-// Calls multiply(row, ahead, sums) for each tile of the block, which takes `rounds` rounds, and writes it out.
+// Calls multiply(row, ahead, sums) for each tile of the block, which takes `rounds` rounds, and writes it
+// out.
 template <class Sum, class Multiply>
 INLINE void for_each_tile(const Matmul& job, Block block, int64_t rounds, const Multiply& multiply) {
   const int64_t bytes = job.weights.panel_bytes, tiles = divide_up(block.end - block.first, kTileRows);
   // Several tiles share the fetching of the next panel. A lone tile fetches a little ahead of itself.
-  Lookahead ahead{panel_start(job, block.panel) + (tiles > 1 ? bytes : 2048), divide_up(bytes, tiles * rounds)};
+  Lookahead ahead{panel_start(job, block.panel) + (tiles > 1 ? bytes : 2048),
+                  divide_up(bytes, tiles * rounds)};
   const int64_t columns = panel_columns(job);
   for (int64_t row = block.first; row < block.end; row += kTileRows, ahead.next += rounds * ahead.stride) {
     with_tile_rows(block.end - row, [&](auto count) {

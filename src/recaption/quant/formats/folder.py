@@ -18,6 +18,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "tokeniz*.py",  # Run only with trust_remote_code.
 )
 OWN_VERSION = 1
 OWN_SETTINGS = "recaption.json"

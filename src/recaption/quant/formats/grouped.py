@@ -83,11 +83,13 @@ class GptqReader(_GroupedReader):
     def _unpack(self, prefix: str, outputs: int, inputs: int, groups: int) -> _Unpacked:
         codes = self._words(f"{prefix}.qweight", self._word_count(inputs), outputs)
         zeros = self._words(f"{prefix}.qzeros", groups, self._word_count(outputs))
-        if self._stored.zeros_less_one:
-            # Added to the whole word, as GPTQModel subtracts it: a zero point of 0 borrowed from the next.
+        if self._stored.zeros_borrow:
             zeros = zeros + (0x11111111 if self._stored.precision.weight_bits == 4 else 0x01010101)
+        zeros = self._values(zeros, outputs).T.short()
+        if self._stored.zeros_less_one and not self._stored.zeros_borrow:
+            zeros += 1
         scales = self._scales(f"{prefix}.scales", groups, outputs)
-        return _Unpacked(self._values(codes.T, inputs), self._values(zeros, outputs).T, scales.T)
+        return _Unpacked(self._values(codes.T, inputs), zeros, scales.T)
 
 
 class CompressedTensorsReader(_GroupedReader):

@@ -62,19 +62,21 @@ class CheckpointWriter:
         group_size: int,
         settings: dict[str, Any],
         overwrite: bool = False,
+        conv_template: str | None = None,
     ) -> None:
         chosen = Precision.parse(precision)
         if chosen.weight_bits == 4 and group_size not in GROUP_SIZES:
             raise InputError(f"group_size must be -1 or 128, not {group_size}")
         self._output, self._overwrite = output, overwrite
         self._copies = [config_folder / name for name in CONFIG_FILES]
-        self._copies += [tokenizer_folder / name for name in TOKENIZER_FILES]
+        self._copies += [path for pattern in TOKENIZER_FILES for path in tokenizer_folder.glob(pattern)]
         self._shards: list[str] = []
         self._description = {
             "format_version": OWN_VERSION,
             "precision": chosen.name,
             "group_size": group_size if chosen.weight_bits == 4 else PER_CHANNEL,
             "shards": self._shards,
+            "conv_template": conv_template,
             "settings": settings,
         }
         self._pending: dict[str, Tensor] = {}

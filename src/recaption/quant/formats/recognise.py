@@ -45,6 +45,8 @@ class Quantization:
     """compressed-tensors: the codes are in int32 words."""
     zeros_less_one: bool = False
     """GPTQ: the first version of its format stores each zero point less one."""
+    zeros_borrow: bool = False
+    """GPTQ: the ones were taken from whole words, as by GPTQModel, so a 0 borrowed from the next."""
 
 
 def recognise(folder: Path) -> Quantization | None:
@@ -106,7 +108,11 @@ def _gptq(path: Path, config: dict[str, Any]) -> Quantization:
         if any(changes.get(key, config[key]) != config[key] for key in ("bits", "group_size") if changes):
             raise InputError(f"{path}: other bits or groups for some layers ({pattern}) are not supported")
     bits, group_size = config["bits"], config["group_size"]
-    return _imported(Format.GPTQ, path, bits, group_size, made_for="float", zeros_less_one=layout == "gptq")
+    less_one = layout == "gptq"
+    borrow = less_one and "gptqmodel" in str((config.get("meta") or {}).get("quantizer"))
+    return _imported(
+        Format.GPTQ, path, bits, group_size, made_for="float", zeros_less_one=less_one, zeros_borrow=borrow
+    )
 
 
 def _compressed_tensors(path: Path, config: dict[str, Any]) -> Quantization:

@@ -1,0 +1,152 @@
+// Python's arrays, checked so that no shape or index can make a kernel leave them.
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels.h"
+
+namespace nb = nanobind;
+
+namespace recaption {
+namespace {
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Indices = Array<const int32_t, 1>;
+using OptionalFloats = std::optional<Array<const float, 1>>;
+using LayerPages = nb::ndarray<uint8_t, nb::ndim<3>, nb::device::cpu>;  // [page, KV head, byte]
+
+constexpr int kMaxRunRows = 24;
+constexpr int64_t kMaxDepth = 1 << 17;  // Deeper sums could overflow int32.
+
+void require(bool holds, const char* problem) {
+  if (!holds) throw std::invalid_argument(problem);
+}
+
+const float* floats_or_null(const OptionalFloats& floats, size_t size, const char* problem) {
+  require(!floats || floats->size() == size, problem);
+  return floats ? floats->data() : nullptr;
+}
+
+// A batch's rows and page table, checked once for all layers.
+struct Batch {
+  Batch(Indices row_positions, Indices row_sequences, Array<const int32_t, 2> table)
+      : positions(row_positions.data(), row_positions.data() + row_positions.size()),
+        sequences(row_sequences.data(), row_sequences.data() + row_sequences.size()),
+        page_table(table.data(), table.data() + table.size()),
+        table_width(table.shape(1)) {
+    require(sequences.size() == positions.size(), "positions and sequences differ in length");
+    for (int32_t page : page_table) {
+      require(page >= 0, "a page number is negative");
+      pages_needed = std::max(pages_needed, int64_t{page} + 1);
+    }
+    for (int32_t row = 0; row < int64_t(positions.size()); row++) {
+      require(size_t(sequences[row]) < table.shape(0), "a row's sequence is outside the page table");
+      require(size_t(positions[row]) < table.shape(1) * kPageTokens, "a position is outside the page table");
+      longest = std::max(longest, int64_t{positions[row]} + 1);
+      const bool continues = row > 0 && sequences[row] == sequences[row - 1] &&
+                             positions[row] > positions[row - 1] &&
+                             (runs.back().count < kMaxRunRows || positions[row] % 2 == 1);
+      if (!continues) runs.push_back({row, 0});
+      runs.back().count++;
+    }
+  }
+
+  std::vector<int32_t> positions, sequences, page_table;
+  std::vector<RowRun> runs;
+  int64_t table_width, longest = 0, pages_needed = 0;
+};
+
+// One layer's pages and constants, checked once. It keeps their arrays alive.
+struct CacheLayer {
+  CacheLayer(LayerPages layer_pages, Array<const float, 2> rotary_table, int bits, int window, float epsilon,
+             OptionalFloats query_gain, OptionalFloats key_gain, OptionalFloats key_centre,
+             OptionalFloats key_smoothing)
+      : pages(layer_pages), rotary(rotary_table), constants{query_gain, key_gain, key_centre, key_smoothing} {
+    const int size = rotary.shape(1), heads = pages.shape(1);
+    require(size > 0 && size % 32 == 0 && size <= kMaxHeadSize,
+            "the head size must be a multiple of 32, up to 256");
+    require((bits == 4 || bits == 8) && heads > 0 && pages.stride(2) == 1 &&
+                pages.shape(2) == sizeof(HeadPage) + 2 * kPageTokens * size * bits / 8,
+            "the pages do not match the head size and bits");
+    require(window > 0 && !key_centre == !key_smoothing, "the layer's constants are incomplete");
+    const char* problem = "the layer's constants do not match its heads";
+    job.layer = {window,
+                 epsilon,
+                 floats_or_null(query_gain, size, problem),
+                 floats_or_null(key_gain, size, problem),
+                 floats_or_null(key_centre, heads * size, problem),
+                 floats_or_null(key_smoothing, heads * size, problem)};
+    job.head_size = size;
+    job.kv_heads = heads;
+    job.bits = bits;
+    job.rotary = rotary.data();
+    job.pages = pages.data();
+    job.page_stride = pages.stride(0);
+    job.head_stride = pages.stride(1);
+  }
+
+  Attention with_rows(Array<const float, 2> qkv, const Batch& batch) const {
+    Attention full = job;
+    full.query_heads = qkv.shape(1) / job.head_size - 2 * job.kv_heads;
+    require(qkv.shape(1) % job.head_size == 0 && full.query_heads > 0 && full.query_heads % job.kv_heads == 0,
+            "qkv does not divide into heads");
+    require(qkv.shape(0) == batch.positions.size(), "qkv and the batch differ in rows");
+    require(batch.longest <= int64_t(rotary.shape(0)), "a position is outside the rotary table");
+    require(batch.pages_needed <= int64_t(pages.shape(0)), "a page number is outside the cache");
+    full.qkv = qkv.data();
+    full.positions = batch.positions.data();
+    full.sequences = batch.sequences.data();
+    full.page_table = batch.page_table.data();
+    full.table_width = batch.table_width;
+    full.runs = batch.runs.data();
+    full.run_count = batch.runs.size();
+    full.longest = batch.longest;
+    return full;
+  }
+
+  LayerPages pages;
+  Array<const float, 2> rotary;
+  OptionalFloats constants[4];
+  Attention job{};
+};
+
+// A packed matrix. It keeps its arrays alive.
+struct PackedMatrix {
+  Format format;
+  Array<const int8_t, 2> panels;
+  size_t group_size;
+  OptionalFloats scales, offsets, bias;
+
+  Weights checked(size_t depth, size_t groups, size_t panel_width) const {
+    require(depth > 0 && depth % kRotation == 0 && depth < kMaxDepth, "the depth is not supported");
+    require(group_size > 0 && group_size % 32 == 0, "the group size must be a multiple of 32");
+    const size_t level_bytes = (depth + group_size - 1) / group_size * (format == Format::kInt4 ? 4 : 8);
+    require(panels.shape(1) == (format == Format::kInt8 ? depth : depth / 2 + level_bytes) * panel_width,
+            "the rows and the weights differ in depth");
+    if (format == Format::kFloatGroups) {
+      require(groups > 0 && depth % (32 * groups) == 0 && group_size % (depth / groups) == 0,
+              "the rows' groups do not divide the weights'");
+    } else {
+      require(groups == 1 && scales, "integer weights need one scale a row");
+    }
+    const size_t channels = panels.shape(0) * panel_width;
+    const char* problem = "channel counts differ";
+    return {format,
+            panels.data(),
+            int64_t(panels.shape(0)),
+            int64_t(panels.shape(1)),
+            int64_t(group_size),
+            floats_or_null(scales, channels, problem),
+            floats_or_null(offsets, channels, problem),
+            floats_or_null(bias, channels, problem)};
+  }
+};
+
+}  // namespace
+}  // namespace recaption
