@@ -60,6 +60,7 @@ def test_the_layout_is_as_documented(tiny_model, tmp_path):
         "precision": "w4a8kv8",
         "group_size": 128,
         "shards": [SHARD],
+        "conv_template": None,
         "settings": {"note": 1},
     }
     stored = {
