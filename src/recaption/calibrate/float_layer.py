@@ -10,6 +10,7 @@ from recaption.kernels.backend import RmsNorm
 from recaption.kernels.torch_cache import apply_rotary, visible
 from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
+from recaption.quant.formats.reader import read_finite
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,7 @@ class FloatLayer:
         return RmsNorm(self._read(f"{self.name}.{name}.weight", size), self._config.norm_epsilon)
 
     def _read(self, name: str, *shape: int) -> Tensor:
-        values = self._checkpoint.read(name, *shape).to(self._rotary.device, torch.float32, copy=True)
-        if not values.isfinite().all():
-            raise self._checkpoint.fault(name, "holds values that are not finite")
+        values = read_finite(self._checkpoint, name, *shape).to(self._rotary.device)
         if len(shape) == 1:
             self.vectors[name] = values
         return values
