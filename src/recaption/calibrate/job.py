@@ -134,7 +134,7 @@ class _Job:
     def write(self, writer: CheckpointWriter, windows: text.Windows, progress: Progress) -> list[Tensor]:
         """Write every tensor, and return the float model's last hidden states for the held-out windows."""
         config, device = self._config, self._backend.device
-        for name in {self._embeddings, self._head}:
+        for name in dict.fromkeys((self._embeddings, self._head)):
             writer.add_tensor(name, self._table(name))
         writer.add_tensor("model.norm.weight", self._final_norm.gain)
         exact, held_out = (
