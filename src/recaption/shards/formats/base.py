@@ -1,0 +1,106 @@
+"""What the rest of the package needs of a file format."""
+
+import enum
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeGuard
+
+
+class Absent(enum.Enum):
+    """The value of a field that a row does not have. JSON's null is None."""
+
+    ABSENT = enum.auto()
+
+
+ABSENT = Absent.ABSENT
+
+Output = str | list[Any] | dict[str, Any]
+"""What we write: a caption, or parsed JSON. A format without nested values stores `as_text` of it."""
+
+
+class Cell(NamedTuple):
+    """A value exactly as it was stored, to be put back: JSON text, and its place in the row."""
+
+    literal: str
+    position: int
+
+    @property
+    def value(self) -> object:
+        return json.loads(self.literal, parse_int=float)
+
+
+class Row(Protocol):
+    """One record. A field is named by a dotted path, in which a literal key such as `Llama-3.1` wins."""
+
+    @property
+    def name(self) -> str | None:
+        """The key that the file itself gives the row, if it does."""
+
+    @property
+    def fault(self) -> str | None:
+        """Why a torn or malformed row cannot be read. It then has no fields, and is copied as it is."""
+
+    def field_names(self) -> Iterable[str]: ...
+
+    def get(self, path: str) -> object:
+        """A field's value, or ABSENT. Whole numbers that can be ids are exact."""
+
+    def cell(self, path: str) -> Cell | None: ...
+
+    def put(self, path: str, value: Output | Cell | None) -> None:
+        """Set a field, or put back what it once held, or remove it. `get` then gives what a reader would."""
+
+
+@dataclass(frozen=True)
+class View:
+    """Which part of a file is wanted."""
+
+    records: str | None = None
+    """The dotted path of the nested arrays that hold the rows."""
+    fields: tuple[str, ...] | None = None
+    """All that `get` will be asked for, so that a format may skip the rest. None for any field."""
+
+
+@dataclass
+class Written:
+    """What a format had to do to a copy, for the user to be told."""
+
+    escaped: int = 0
+    """New captions that a spreadsheet would have taken for a formula."""
+    notes: list[str] = field(default_factory=list)
+
+
+class Format(Protocol):
+    """Both methods stream from the start of a seekable file.
+
+    They raise BrokenShardError for a file that is damaged as a whole, and ShardError for one that is intact
+    but ambiguous, of another shape or past a limit. An OSError passes through untouched.
+    """
+
+    def read(self, file: BinaryIO, view: View) -> Iterator[Row]: ...
+
+    def copy(
+        self,
+        file: BinaryIO,
+        out: BinaryIO,
+        view: View,
+        output_field: str,
+        edit: Callable[[Row], None],
+        *,
+        drop_column: bool = False,
+    ) -> Written:
+        """Write `file` to `out`, calling `edit` once on each row, in order. It may `put` `output_field`.
+
+        All else is kept as it was read, in the file's own dialect. `out` can be read, sought and truncated.
+        A format with columns adds that of `output_field` if it is missing; with `drop_column`, it leaves
+        the column out.
+        """
+
+
+def as_text(value: Output) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def is_text(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and bool(value) and not value.isspace()
