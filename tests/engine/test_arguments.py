@@ -12,7 +12,7 @@ from tests.engines import make_engine
 def test_sampling_params_keep_qserve_s_order_and_defaults():
     assert dataclasses.astuple(SamplingParams()) == (
         *(1, 1, 0, 0, 1, 1, 1, -1, 0, [], [], False, False, 512),
-        *(None, None, True, True, None, None),
+        *(None, None, True, True, None, None, 1, 1, False),
     )
     greedy = SamplingParams(temperature=0, top_p=0.5, top_k=4, min_p=0.2, stop="x")
     assert (greedy.top_p, greedy.top_k, greedy.min_p, greedy.stop) == (1, -1, 0, ["x"])
@@ -38,6 +38,13 @@ def test_sampling_params_keep_qserve_s_order_and_defaults():
         {"prompt_logprobs": -1},
         {"stop": ""},
         {"seed": "one"},
+        {"num_beams": 0},
+        {"num_beams": 2.0, "temperature": 0},
+        {"temperature": 0.7, "num_beams": 2},
+        {"n": 3, "num_beams": 2, "temperature": 0},
+        {"best_of": 2, "num_beams": 2, "temperature": 0},
+        {"length_penalty": float("nan")},
+        {"early_stopping": "always"},
     ],
     ids=str,
 )

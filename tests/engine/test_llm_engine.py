@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from recaption import ProfilingConfig, SamplingParams
+from recaption.engine.params import ArrayProcessor
 from recaption.errors import InputError
 from tests.engines import drain, forcing, generate, greedy, make_engine
 from tests.tiny import BOS, END, START, save_tiny_model
@@ -118,6 +119,21 @@ def test_prompt_logprobs_are_whole_despite_the_cache_and_chunking(tiny_model):
     assert all(
         token in found and len(found) in (2, 3) for token, found in zip(prompt[1:], cold[1:], strict=True)
     )
+
+
+class Favour(ArrayProcessor):
+    def __call__(self, generated, logits):
+        logits[40 + len(generated)] += 100
+        return logits
+
+
+def test_an_array_processor_works_in_place_and_leaves_the_logprobs_alone(engine):
+    assert generate(engine, "x", greedy(3, logits_processors=[Favour()]))["token_ids"] == [40, 41, 42]
+    in_place, through_torch = (
+        generate(engine, "x", greedy(3, logprobs=2, logits_processors=[processor]))
+        for processor in (Favour(), forcing(40, 41, 42))
+    )
+    assert in_place["logprobs"] == through_torch["logprobs"]
 
 
 def test_parameters_are_copied(engine):

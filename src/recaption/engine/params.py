@@ -1,16 +1,32 @@
 """What a caller may ask of one request."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from recaption.errors import InputError
+
+if TYPE_CHECKING:
+    from recaption.engine.sampler import Logits
 
 GREEDY_BELOW = 1e-5
 
 LogitsProcessor = Callable[[list[int], Any], Any]
 """Takes the generated token ids and a torch tensor of logits, and returns the logits to sample from."""
+
+
+class ArrayProcessor(ABC):
+    """A logits processor for this package's own use. It gets the numpy row itself: no copy, and no torch."""
+
+    @abstractmethod
+    def __call__(self, generated: list[int], logits: "Logits") -> "Logits":
+        """Return the float32 row to choose from, which may be `logits` changed in place.
+
+        All of a request's samples and beams call the one object, so the result must follow from the
+        arguments alone.
+        """
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,9 @@ class SamplingParams:
     spaces_between_special_tokens: bool = True
     logits_processors: list[LogitsProcessor] | None = None
     seed: int | None = None
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
 
     def __post_init__(self) -> None:
         if self.best_of is None:
@@ -53,10 +72,20 @@ class SamplingParams:
         self.stop_token_ids = list(self.stop_token_ids or ())
         self.logits_processors = self.logits_processors and list(self.logits_processors)
         self._check()
+        if self.num_beams > 1:
+            self._check_beams()
         if self.temperature < GREEDY_BELOW:
             self.top_p, self.top_k, self.min_p = 1.0, -1, 0.0
-            if self.best_of > 1:
+            if self.best_of > 1 and self.num_beams == 1:
                 raise InputError(f"best_of and n must be 1 at temperature 0, not {self.best_of}")
+
+    def _check_beams(self) -> None:
+        if self.temperature >= GREEDY_BELOW:
+            raise InputError(f"temperature must be 0 with num_beams {self.num_beams}, not {self.temperature}")
+        if self.n > self.num_beams:
+            raise InputError(f"n must be at most num_beams ({self.num_beams}), not {self.n}")
+        if self.best_of != self.n:
+            raise InputError(f"best_of must be left out with num_beams {self.num_beams}, not {self.best_of}")
 
     def _check(self) -> None:
         def require(name: str, kind: type, wanted: str, holds: Callable[[Any], bool]) -> None:
@@ -75,6 +104,11 @@ class SamplingParams:
         require("min_p", Real, "in [0, 1]", lambda x: 0 <= x <= 1)
         require("stop", list, "text, and not empty", lambda xs: all(isinstance(x, str) and x for x in xs))
         require("stop_token_ids", list, "token ids", lambda xs: all(isinstance(x, Integral) for x in xs))
+        require("num_beams", Integral, "a whole number from 1", lambda n: n >= 1)
+        require("length_penalty", Real, "in [-10, 10]", lambda x: -10 <= x <= 10)
+        require(
+            "early_stopping", object, "True, False or 'never'", lambda x: isinstance(x, bool) or x == "never"
+        )
         if self.max_tokens is not None:
             require("max_tokens", Integral, "a whole number from 1", lambda n: n >= 1)
         for name in ("logprobs", "prompt_logprobs"):

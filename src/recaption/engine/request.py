@@ -73,13 +73,15 @@ class Request:
         """Add one token to the sample, and see whether that ends it."""
         params, tokens = self._params, sample.sequence.tokens
         draw = uniform(self._seed, sample.index, len(tokens))
+        scored = params.logprobs is not None or self._ranks_samples
+        row = logits.copy() if scored and params.logits_processors else logits
         try:
-            token = choose_token(logits, params, tokens, self.prompt_length, draw)
+            token = choose_token(row, params, tokens, self.prompt_length, draw)
         except SamplingError as error:
             sample.finish_reason, sample.error = "error", str(error)
             return
         tokens.append(token)
-        if params.logprobs is not None or self._ranks_samples:
+        if scored:
             sample.logprobs.append(log_probabilities(logits, token, params.logprobs or 0))
         is_eos = token in self._rules.eos_ids and not params.ignore_eos
         if not profiling and (self._meets_stop_string(sample) or is_eos or token in self._stop_ids):

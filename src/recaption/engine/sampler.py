@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recaption.engine.params import GREEDY_BELOW, SamplingParams
+from recaption.engine.params import GREEDY_BELOW, ArrayProcessor, LogitsProcessor, SamplingParams
 
 Logits = NDArray[np.float32]
 
@@ -24,6 +24,7 @@ def uniform(seed: int, sample: int, position: int) -> float:
 def choose_token(
     logits: Logits, params: SamplingParams, tokens: list[int], prompt_length: int, draw: float
 ) -> int:
+    """An `ArrayProcessor` may change `logits`."""
     logits = _adjust(logits, params, tokens, prompt_length)
     best = int(logits.argmax())  # NaN counts as the largest.
     if not np.isfinite(logits[best]):
@@ -50,8 +51,7 @@ def log_probabilities(logits: Logits, token: int, top: int) -> dict[int, float]:
 def _adjust(logits: Logits, params: SamplingParams, tokens: list[int], prompt_length: int) -> Logits:
     for processor in params.logits_processors or ():
         try:
-            processed = processor(tokens[prompt_length:], torch.from_numpy(logits.copy()))
-            logits = torch.as_tensor(processed).detach().to("cpu", torch.float32).numpy().reshape(len(logits))
+            logits = _process(processor, tokens[prompt_length:], logits).reshape(len(logits))
         except Exception as error:
             raise SamplingError(f"a logits processor failed: {error!r}") from error
     if params.repetition_penalty != 1:
@@ -62,6 +62,14 @@ def _adjust(logits: Logits, params: SamplingParams, tokens: list[int], prompt_le
         generated, counts = np.unique(tokens[prompt_length:], return_counts=True)
         logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
     return logits
+
+
+def _process(processor: LogitsProcessor, generated: list[int], logits: Logits) -> Logits:
+    if isinstance(processor, ArrayProcessor):
+        return processor(generated, logits)
+    processed = processor(generated, torch.from_numpy(logits.copy()))
+    # A copy, since the next processor may write to it, and the caller may keep the tensor.
+    return torch.as_tensor(processed).detach().to("cpu", torch.float32, copy=True).numpy()
 
 
 def _largest(values: Logits, count: int) -> NDArray[np.intp]:
