@@ -20,7 +20,10 @@ Output = str | list[Any] | dict[str, Any]
 
 
 class Cell(NamedTuple):
-    """A value exactly as it was stored, to be put back: JSON text, and its place in the row."""
+    """A value exactly as it was stored, to be put back: JSON text, and its place in the row.
+
+    Only its format can read `position`. A field that is ABSENT may have a cell, which says how it was empty.
+    """
 
     literal: str
     position: int
@@ -60,6 +63,8 @@ class View:
     """The dotted path of the nested arrays that hold the rows."""
     fields: tuple[str, ...] | None = None
     """All that `get` will be asked for, so that a format may skip the rest. None for any field."""
+    output: str | None = None
+    """The field that will be written, so that `read` can refuse a column that cannot take it."""
 
 
 @dataclass

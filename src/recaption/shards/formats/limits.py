@@ -1,0 +1,14 @@
+"""How large and how deep an input may be. docs/formats.md states these."""
+
+MAX_RECORD = 64 << 20
+"""Characters in a line, a CSV record, or a JSON value that is parsed in one piece."""
+
+MAX_DEPTH = 512
+"""Levels of arrays and objects in such a value."""
+
+MAX_GZIP_RATIO = 500
+GZIP_ALLOWANCE = 64 << 20
+"""Bytes that gzip may expand to at any ratio."""
+
+MAX_PARQUET_ROW = 1 << 30
+"""Decompressed bytes in the average row of a row group."""
