@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from recaption import __version__
-from recaption.cli import quantize, restore, rewrite, status
+from recaption.cli import quantize, recipes, restore, rewrite, status
 from recaption.cli.console import logging_to_stderr
 from recaption.cli.flags import Parser
 from recaption.errors import RecaptionError
@@ -69,6 +69,7 @@ def _parser() -> Parser:
         "rewrite": rewrite,
         "status": status,
         "restore": restore,
+        "recipes": recipes,
         "quantize": quantize,
     }.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

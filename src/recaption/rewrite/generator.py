@@ -4,6 +4,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from recaption.rewrite.budget import Budget
+
 
 @dataclass(frozen=True)
 class Message:
@@ -19,6 +21,14 @@ class ChatRequest:
     max_new_tokens: int
     temperature: float
     seed: int
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    num_beams: int = 1
+    stop: tuple[str, ...] = ()
+    raw: bool = False
+    """Join the messages with no template. `system` ones are the recipe's, and may hold control tokens."""
+    one_sentence_within: Budget | None = None
+    """The answer will be rejected unless it is that. A generator that can steer towards it should."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +55,11 @@ class Generator(Protocol):
     def describe(self) -> str:
         """One line naming the model, precision and kernels."""
 
-    def render(self, messages: tuple[Message, ...]) -> str:
+    def render(self, request: ChatRequest) -> str:
         """The prompt as the model reads it."""
+
+    def fits(self, request: ChatRequest, max_prompt_tokens: int | None) -> bool:
+        """Whether the prompt is within this limit, and leaves the context room for the answer."""
 
     def submit(self, key: Hashable, request: ChatRequest) -> None:
         """Queue a request, under a key that no other request in flight has. `poll` reports it once."""

@@ -9,6 +9,7 @@ from recaption.engine import EngineArgs, SamplingParams
 from recaption.engine.llm_engine import LLMEngine
 from recaption.errors import InputError
 from recaption.rewrite.generator import ChatRequest, Completion, Message
+from recaption.rewrite.steering import OneSentence, Vocabulary
 
 # No token is longer, so a prompt of more characters than this a position is refused without tokenizing it.
 _MAX_TOKEN_CHARACTERS = 256
@@ -20,6 +21,8 @@ class LocalGenerator:
         self._prompts = ChatPrompts(str(args.model), self._engine.tokenizer)
         if name := self._prompts.built_in_name:
             logging.getLogger("recaption").warning("%s has no chat template; using %s", args.model, name)
+        ends = [*self._prompts.stop_token_ids, self._engine.tokenizer.eos_token_id]
+        self._vocabulary = Vocabulary(self._engine.tokenizer, ends[0])
         self._max_num_seqs = args.max_num_seqs
         self._prompt_tokens: dict[Hashable, int] = {}
         self._refused: list[Completion] = []
@@ -31,26 +34,25 @@ class LocalGenerator:
     def describe(self) -> str:
         return self._engine.describe()
 
-    def render(self, messages: tuple[Message, ...]) -> str:
-        return self._prompts.text(_turns(messages))
+    def render(self, request: ChatRequest) -> str:
+        if request.raw:
+            return "".join(message.content for message in request.messages)
+        return self._prompts.text(_turns(request.messages))
+
+    def fits(self, request: ChatRequest, max_prompt_tokens: int | None) -> bool:
+        context = self._engine.model_config.max_model_len
+        limit = min(context - min(request.max_new_tokens, context // 2), max_prompt_tokens or context)
+        return _characters(request) <= limit * _MAX_TOKEN_CHARACTERS and len(self._tokens(request)) <= limit
 
     def submit(self, key: Hashable, request: ChatRequest) -> None:
         limit = self._engine.model_config.max_model_len
-        characters = sum(len(message.content) for message in request.messages)
-        if characters > limit * _MAX_TOKEN_CHARACTERS:
+        if (characters := _characters(request)) > limit * _MAX_TOKEN_CHARACTERS:
             detail = f"the prompt has {characters:,} characters, and the context holds {limit:,} tokens"
             self._refused.append(Completion(key, "", "too_long", detail=detail))
             return
-        tokens = self._prompts.tokens(_turns(request.messages))
-        params = SamplingParams(
-            temperature=request.temperature,
-            max_tokens=request.max_new_tokens,
-            seed=request.seed,
-            stop=self._prompts.stop,
-            stop_token_ids=self._prompts.stop_token_ids,
-        )
+        tokens = self._tokens(request)
         try:
-            queued = self._engine.add_request(key, None, params, tokens)
+            queued = self._engine.add_request(key, None, self._params(request), tokens)
         except InputError as error:
             self._refused.append(Completion(key, "", "error", detail=str(error)))
             return
@@ -83,6 +85,28 @@ class LocalGenerator:
         self._refused = [completion for completion in self._refused if completion.key not in gone]
         for key in gone:
             self._prompt_tokens.pop(key, None)
+
+    def _tokens(self, request: ChatRequest) -> list[int]:
+        encode = self._prompts.raw_tokens if request.raw else self._prompts.tokens
+        return encode(_turns(request.messages))
+
+    def _params(self, request: ChatRequest) -> SamplingParams:
+        budget, turn_end = request.one_sentence_within, None if request.raw else self._prompts.stop
+        return SamplingParams(
+            temperature=request.temperature,
+            top_p=request.top_p,
+            repetition_penalty=request.repetition_penalty,
+            num_beams=request.num_beams,
+            max_tokens=request.max_new_tokens,
+            seed=request.seed,
+            stop=[*request.stop, *filter(None, [turn_end])],
+            stop_token_ids=self._prompts.stop_token_ids,
+            logits_processors=None if budget is None else [OneSentence(budget, self._vocabulary)],
+        )
+
+
+def _characters(request: ChatRequest) -> int:
+    return sum(len(message.content) for message in request.messages)
 
 
 def _turns(messages: tuple[Message, ...]) -> Turns:

@@ -1,46 +1,188 @@
-"""What the model is asked, and how its answer is drawn."""
+"""What the model is asked, how its answer is drawn, and what is accepted."""
 
 import hashlib
 import json
-import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 from recaption.errors import InputError
-from recaption.rewrite.checks import has_lone_surrogate
-from recaption.rewrite.generator import ChatRequest, Message
+from recaption.rewrite import structured, template
+from recaption.rewrite.budget import DEFAULT_CAPTION_TOKENIZER, Budget
+from recaption.rewrite.checks import Checks, Failure
+from recaption.rewrite.clean import clean_answer
+from recaption.rewrite.generator import ChatRequest, Completion, Message
+from recaption.rewrite.grounding import Source
+from recaption.rewrite.source import Field, read_fields
+from recaption.rewrite.values import check_value
 
-DEFAULT_RECIPE = "distill"
-DEFAULT_PROMPT = (
-    "Summarize this image description in one short sentence of at most 30 words. "
-    "Keep the main subject and its setting. Answer with that sentence only."
+Output = str | list[Any] | dict[str, Any]
+OPTIONS = (
+    *("max_words", "max_caption_tokens", "caption_tokenizer", "max_new_tokens", "temperature", "num_beams"),
+    *("seed", "checks"),
 )
-DEFAULT_MAX_NEW_TOKENS = 256
-RETRY_TEMPERATURE = 0.7
 
 
 @dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    retry_temperature: float = 0.7
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    num_beams: int = 1
+    stop: tuple[str, ...] = ()
+
+
+class Example(NamedTuple):
+    values: Mapping[str, str]
+    answers: tuple[str, ...]  # The longest within the budget is shown.
+
+
+@dataclass(frozen=True, eq=False)
 class Recipe:
-    prompt: str
-    max_new_tokens: int
-    temperature: float
-    seed: int
+    """Made by `load_recipe`. docs/recipes.md describes each part."""
 
-    def __post_init__(self) -> None:
-        if not self.prompt.strip() or has_lone_surrogate(self.prompt):
-            raise InputError("the prompt must be valid text, and not blank")
-        if self.max_new_tokens < 1:
-            raise InputError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}")
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"temperature must be 0 or more, not {self.temperature}")
+    name: str
+    text: str
+    digest: str
+    """Of what the TOML says: comments, layout and the description do not count."""
+    description: str
+    fields: tuple[Field, ...]
+    system: str | None
+    user: str
+    raw: bool
+    examples: tuple[Example, ...]
+    max_prompt_tokens: int | None
+    answer: Literal["text", "qa", "json"]
+    output_field: str | None
+    records: str | None
+    id_keys: tuple[str, ...]
+    sampling: Sampling
+    checks: Checks
+    built_in: bool = False
+    seed: int = 0
+    checked: bool = True
 
-    def messages(self, caption: str) -> tuple[Message, ...]:
-        # All fixed text comes first, so that the engine computes it once.
-        return (Message("user", f"{self.prompt}\n\n{caption}"),)
+    @property
+    def options(self) -> dict[str, Any]:
+        """What `with_options` can change, as it stands. With `digest`, that decides every caption."""
+        budget, sampling = self.checks.budget, self.sampling
+        values: tuple[object, ...] = (budget.max_words, budget.max_tokens, budget.tokenizer)
+        values += (sampling.max_new_tokens, sampling.temperature, sampling.num_beams, self.seed, self.checked)
+        return {name: value for name, value in zip(OPTIONS, values, strict=True) if value is not None}
 
-    def request(self, caption: str, attempt: int) -> ChatRequest:
-        messages = self.messages(caption)
-        # A greedy retry would only repeat the failure.
-        temperature = self.temperature if attempt == 1 else max(self.temperature, RETRY_TEMPERATURE)
+    @cached_property
+    def id(self) -> str:
+        return hashlib.sha256(json.dumps([self.digest, self.options]).encode()).hexdigest()[:24]
+
+    def with_options(self, **options: Any) -> "Recipe":
+        """Override some of OPTIONS; None leaves one as it is. A budget given replaces the recipe's."""
+        if unknown := options.keys() - OPTIONS:
+            raise TypeError(f"no such option: {', '.join(sorted(unknown))}")
+        given = {name: check_value(name, value) for name, value in options.items() if value is not None}
+        sampling = replace(
+            self.sampling, **{name: given[name] for name in given.keys() & vars(self.sampling)}
+        )
+        if sampling.num_beams > 1 and sampling.temperature:
+            if "num_beams" in given or "temperature" not in given:
+                raise InputError(f"num_beams needs a temperature of 0, not {sampling.temperature}")
+            sampling = replace(sampling, num_beams=1)
+        budget = self.checks.budget
+        tokenizer = given.get("caption_tokenizer", budget.tokenizer)
+        if given.keys() & {"max_words", "max_caption_tokens"}:
+            budget = Budget(given.get("max_words"), given.get("max_caption_tokens"))
+        if budget.max_tokens:
+            budget = replace(budget, tokenizer=tokenizer or DEFAULT_CAPTION_TOKENIZER)
+        elif "caption_tokenizer" in given:
+            raise InputError("caption_tokenizer counts nothing without max_caption_tokens")
+        return replace(
+            self,
+            sampling=sampling,
+            checks=replace(self.checks, budget=budget),
+            seed=given.get("seed", self.seed),
+            checked=given.get("checks", self.checked),
+        )
+
+    def read(self, source: object) -> dict[str, str] | Failure:
+        """The text of each field. `source` is a mapping by field name, or the value of the only field."""
+        return read_fields(self.fields, source)
+
+    def messages(self, values: Mapping[str, str]) -> tuple[Message, ...]:
+        values = {**values, **self._variables}
+        if self.raw:
+            pieces = template.pieces(self.user, values)
+            return tuple(Message("user" if is_value else "system", text) for text, is_value in pieces if text)
+        system = (Message("system", template.fill(self.system, values)),) if self.system else ()
+        return (*system, *self._worked_examples, Message("user", template.fill(self.user, values)))
+
+    def request(self, values: Mapping[str, str], attempt: int) -> ChatRequest:
+        messages, sampling = self.messages(values), self.sampling
+        if attempt > 1:  # A greedy retry would only repeat the failure.
+            temperature = max(sampling.temperature, sampling.retry_temperature)
+            sampling = replace(sampling, temperature=temperature, num_beams=1)
         identity = json.dumps([self.seed, [(m.role, m.content) for m in messages], attempt])
-        seed = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:8]) >> 1
-        return ChatRequest(messages, self.max_new_tokens, temperature, seed)
+        return ChatRequest(
+            messages,
+            sampling.max_new_tokens,
+            sampling.temperature,
+            seed=int.from_bytes(hashlib.sha256(identity.encode()).digest()[:8]) >> 1,
+            top_p=sampling.top_p,
+            repetition_penalty=sampling.repetition_penalty,
+            num_beams=sampling.num_beams,
+            stop=sampling.stop,
+            raw=self.raw,
+            one_sentence_within=self.checks.budget if self.checks.one_sentence else None,
+        )
+
+    def accept(self, completion: Completion, values: Mapping[str, str]) -> Output | Failure:
+        """What to store for a model's answer, or why nothing."""
+        if completion.finish_reason in ("too_long", "error"):
+            return Failure(completion.finish_reason, completion.detail)
+        if not (text := clean_answer(completion.text)):
+            return Failure("empty", "the model wrote nothing")
+        if self.checked and completion.finish_reason == "length":
+            return Failure("cut_off", f"the model had not finished after {completion.new_tokens} tokens")
+        return self._judge(text, values, self.checked)
+
+    def check_stored(self, output: object, source: object) -> Failure | None:
+        """Judge what a row holds, with no model. Checks that need a source pass if it is gone."""
+        text = output.strip() if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+        if not (cleaned := clean_answer(text)):
+            return Failure("empty", "it has no text")
+        if cleaned != text:
+            return Failure("unclean", "it holds a special token, a thought, a preamble or wrapping quotes")
+        values = self.read(source)
+        verdict = self._judge(text, None if isinstance(values, Failure) else values, checked=True)
+        return verdict if isinstance(verdict, Failure) else None
+
+    def _judge(self, text: str, values: Mapping[str, str] | None, checked: bool) -> Output | Failure:
+        output: Output = text
+        if self.answer != "text":
+            try:
+                output = structured.parse_pairs(text) if self.answer == "qa" else structured.parse_json(text)
+            except ValueError as error:
+                return Failure("malformed", str(error))
+            text = "\n".join(structured.texts_in(output))
+        source = Source("\n".join(values.values())) if values else None
+        return (checked and self.checks.first_failure(text, source, self._fixed_text)) or output
+
+    @cached_property
+    def _variables(self) -> dict[str, str]:
+        return {"max_words": str(self.checks.budget.words_to_ask_for)}
+
+    @cached_property
+    def _worked_examples(self) -> tuple[Message, ...]:
+        turns = []
+        for values, answers in self.examples:
+            shortest, *longer = sorted(answers, key=len)
+            fitting = [shortest, *(answer for answer in longer if not self.checks.budget.excess(answer))]
+            question = template.fill(self.user, {**values, **self._variables})
+            turns += [Message("user", question), Message("assistant", fitting[-1])]
+        return tuple(turns)
+
+    @cached_property
+    def _fixed_text(self) -> str:
+        blank = {each.name: "" for each in self.fields}
+        return "\n".join(message.content for message in self.messages(blank))

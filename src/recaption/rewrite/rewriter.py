@@ -1,5 +1,7 @@
 """`Rewriter`: keyed captions in, keyed results out."""
 
+import hashlib
+import json
 import os
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -7,32 +9,57 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from recaption.engine.args import DEFAULT_MODEL, EngineArgs
-from recaption.rewrite.checks import check_answer, check_source
-from recaption.rewrite.generator import ChatRequest, Completion, Generator
-from recaption.rewrite.recipe import DEFAULT_MAX_NEW_TOKENS, DEFAULT_PROMPT, Recipe
+from recaption.rewrite.checks import Failure
+from recaption.rewrite.generator import Completion, Generator
+from recaption.rewrite.recipe import Output, Recipe
+from recaption.rewrite.recipe_file import choose_recipe
+from recaption.rewrite.shorten import shortened
+from recaption.rewrite.values import check_value
 
+DEFAULT_MAX_ATTEMPTS = 4
 REMEMBERED_PROMPTS = 16_384
 _KEYS_PER_REQUEST = 16  # Bounds memory when a long stream repeats one caption.
 
 
 @dataclass(frozen=True)
 class Result:
-    """A caption's rewrite, or the reason why it has none."""
+    """A caption's rewrite, or the reason why it has none. docs/library.md describes each field."""
 
     key: Any
     text: str | None
     reason: str | None = None
     detail: str = ""
+    value: Output | None = None
+    last_text: str | None = None
+    attempts: int = 0
+    prompt_tokens: int = 0
+    new_tokens: int = 0
 
     @property
     def ok(self) -> bool:
         return self.reason is None
 
 
+@dataclass(eq=False)
+class _Work:
+    """One source on its way through its attempts, and its own key at the generator."""
+
+    identity: bytes
+    recipe: Recipe
+    values: dict[str, str]
+    prompted: dict[str, str]  # The values after shortening.
+    keys: list[Hashable]
+    attempt: int
+    last_attempt: int
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+
+
 class Rewriter:
-    """Rewrites captions with one model and one prompt. Not thread-safe.
+    """Rewrites captions with one model and a recipe: asks, cleans, checks and retries. Not thread-safe.
 
     `model` is a hub name, a folder, `EngineArgs` or any `Generator`. It loads when a caption first needs it.
+    An option left at None is the recipe's own.
 
     >>> for result in Rewriter().rewrite({"dog": "A long caption of a dog..."}):
     ...     print(result.key, result.text if result.ok else result.reason)
@@ -42,27 +69,41 @@ class Rewriter:
         self,
         model: str | os.PathLike[str] | EngineArgs | Generator = DEFAULT_MODEL,
         *,
-        prompt: str = DEFAULT_PROMPT,
-        max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
-        temperature: float = 0.0,
-        seed: int = 0,
-        checks: bool = True,
+        recipe: str | os.PathLike[str] | Recipe | None = None,
+        prompt: str | None = None,
+        max_words: int | None = None,
+        max_caption_tokens: int | None = None,
+        caption_tokenizer: str | None = None,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        num_beams: int | None = None,
+        seed: int | None = None,
+        checks: bool | None = None,
+        max_attempts: int = DEFAULT_MAX_ATTEMPTS,
     ) -> None:
         self._model = EngineArgs(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
-        self._recipe = Recipe(prompt, max_new_tokens, temperature, seed)
-        self._checks = checks
-        self._waiting: dict[ChatRequest, list[Hashable]] = {}  # A request is its own key at the generator.
+        self.recipe = choose_recipe(recipe, prompt).with_options(
+            max_words=max_words,
+            max_caption_tokens=max_caption_tokens,
+            caption_tokenizer=caption_tokenizer,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            num_beams=num_beams,
+            seed=seed,
+            checks=checks,
+        )
+        self._max_attempts: int = check_value("max_attempts", max_attempts)
+        self._working: dict[bytes, _Work] = {}
         self._ready: list[Result] = []
-        self._remembered: OrderedDict[ChatRequest, Result] = OrderedDict()
+        self._remembered: OrderedDict[bytes, Result] = OrderedDict()
         self._in_flight = 0
 
-    def rewrite(
-        self, captions: Mapping[Any, object] | Iterable[tuple[Hashable, object] | str]
-    ) -> Iterator[Result]:
+    def rewrite(self, captions: Mapping[Any, object] | Iterable[object]) -> Iterator[Result]:
         """Yield one result a caption, as they finish.
 
-        `captions` is a mapping, or a stream of (key, caption) pairs, or of texts, whose keys are then their
-        positions. It is read only as fast as the model works. Closing the iterator aborts what is in flight.
+        `captions` is a mapping, or a stream of (key, caption) pairs, or of captions, whose keys are then
+        their positions. A caption is a text, or a mapping of the recipe's fields. The stream is read only as
+        fast as the model works. Closing the iterator aborts what is in flight.
         """
         if isinstance(captions, str):
             raise TypeError("rewrite() takes many captions: put this one in a list")
@@ -82,14 +123,17 @@ class Rewriter:
     def load(self) -> Generator:
         """Load the model now, if it is not loaded, and return it."""
         if isinstance(self._model, EngineArgs):
+            self.recipe.checks.budget.load()
             from recaption.rewrite.local import LocalGenerator  # Imports torch.
 
             self._model = LocalGenerator(self._model)
         return self._model
 
-    def render(self, caption: str) -> str:
-        """The prompt for this caption, as the model reads it."""
-        return self.load().render(self._recipe.messages(caption))
+    def render(self, caption: object) -> str:
+        """The prompt for this caption, as the model reads it. Raises ValueError if it cannot be sent."""
+        if isinstance(values := self.recipe.read(caption), Failure):
+            raise ValueError(values.detail)
+        return self.load().render(self.recipe.request(shortened(self.recipe, values, self.load()), attempt=1))
 
     @property
     def in_flight(self) -> int:
@@ -100,45 +144,76 @@ class Rewriter:
     def has_room(self) -> bool:
         """Whether another `submit` would help to keep the model busy."""
         capacity = 1 if isinstance(self._model, EngineArgs) else self._model.capacity
-        return len(self._waiting) < capacity and self._in_flight < capacity * _KEYS_PER_REQUEST
+        return len(self._working) < capacity and self._in_flight < capacity * _KEYS_PER_REQUEST
 
-    def submit(self, key: Hashable, caption: object, attempt: int = 1) -> None:
-        """Queue a caption. Attempts after the first are sampled, each with a seed of its own."""
-        if failure := check_source(caption):
-            self._ready.append(Result(key, None, *failure))
-        elif (request := self._recipe.request(str(caption), attempt)) in self._remembered:
-            self._remembered.move_to_end(request)
-            self._ready.append(replace(self._remembered[request], key=key))
-        elif request in self._waiting:
-            self._waiting[request].append(key)
+    def submit(self, key: Hashable, caption: object, attempt: int = 1, recipe: Recipe | None = None) -> None:
+        """Queue a caption, for up to `max_attempts` attempts numbered from `attempt`."""
+        recipe = recipe or self.recipe
+        if isinstance(values := recipe.read(caption), Failure):
+            self._ready.append(Result(key, None, *values))
+        elif (identity := _identify(recipe, values, attempt)) in self._remembered:
+            self._remembered.move_to_end(identity)
+            self._ready.append(replace(self._remembered[identity], key=key))
+        elif identity in self._working:
+            self._working[identity].keys.append(key)
         else:
-            self.load().submit(request, request)
-            self._waiting[request] = [key]
+            prompted = shortened(recipe, values, self.load())
+            work = _Work(identity, recipe, values, prompted, [key], attempt, attempt + self._max_attempts - 1)
+            self._ask(work)
+            self._working[identity] = work
         self._in_flight += 1
 
     def poll(self) -> list[Result]:
         """Return the results that are ready, or else run the model one step and return what that ends."""
-        if self._waiting and not self._ready:
+        if self._working and not self._ready:
             for completion in self.load().poll():
-                self._finish(completion)
+                self._take(completion)
         results, self._ready = self._ready, []
         self._in_flight -= len(results)
         return results
 
-    def abort(self) -> None:
-        """Forget everything in flight."""
-        requests, self._waiting, self._ready, self._in_flight = list(self._waiting), {}, [], 0
-        if requests:
-            self.load().abort(requests)
+    def abort(self, keys: Iterable[Hashable] | None = None) -> None:
+        """Forget the captions with these keys, or else everything in flight."""
+        gone = None if keys is None else set(keys)
+        self._ready = [result for result in self._ready if gone is not None and result.key not in gone]
+        for work in self._working.values():
+            work.keys = [key for key in work.keys if gone is not None and key not in gone]
+        unwanted = [work for work in self._working.values() if not work.keys]
+        for work in unwanted:
+            del self._working[work.identity]
+        self._in_flight = len(self._ready) + sum(len(work.keys) for work in self._working.values())
+        if unwanted:
+            self.load().abort(unwanted)
 
-    def _finish(self, completion: Completion) -> None:
-        request = completion.key
-        assert isinstance(request, ChatRequest)
-        failure = check_answer(completion, strict=self._checks)
-        result = Result(None, None, *failure) if failure else Result(None, completion.text.strip())
-        self._ready += (replace(result, key=key) for key in self._waiting.pop(request))
-        # An error may pass, and an over-long caption is cheap to refuse but large to keep.
-        if completion.finish_reason in ("stop", "length"):
-            self._remembered[request] = result
+    def _ask(self, work: _Work) -> None:
+        self.load().submit(work, work.recipe.request(work.prompted, work.attempt))
+
+    def _take(self, completion: Completion) -> None:
+        work = completion.key
+        assert isinstance(work, _Work)
+        work.prompt_tokens += completion.prompt_tokens
+        work.new_tokens += completion.new_tokens
+        verdict = work.recipe.accept(completion, work.values)
+        answered = completion.finish_reason in ("stop", "length")
+        if isinstance(verdict, Failure) and answered and work.attempt < work.last_attempt:
+            work.attempt += 1
+            self._ask(work)
+            return
+        if isinstance(verdict, Failure):
+            result = Result(None, None, *verdict, last_text=completion.text.strip() if answered else None)
+        else:
+            text = verdict if isinstance(verdict, str) else json.dumps(verdict, ensure_ascii=False)
+            result = Result(None, text, value=verdict)
+        result = replace(
+            result, attempts=work.attempt, prompt_tokens=work.prompt_tokens, new_tokens=work.new_tokens
+        )
+        del self._working[work.identity]
+        self._ready += (replace(result, key=key) for key in work.keys)
+        if answered:  # An error may pass.
+            self._remembered[work.identity] = result
             if len(self._remembered) > REMEMBERED_PROMPTS:
                 self._remembered.popitem(last=False)
+
+
+def _identify(recipe: Recipe, values: dict[str, str], attempt: int) -> bytes:
+    return hashlib.sha256(json.dumps([recipe.id, attempt, values]).encode()).digest()

@@ -1,0 +1,43 @@
+"""The flags that choose a recipe and override parts of it."""
+
+import argparse
+from typing import Any
+
+from recaption.cli import flags
+from recaption.rewrite.budget import DEFAULT_CAPTION_TOKENIZER
+from recaption.rewrite.recipe import OPTIONS
+from recaption.rewrite.recipe_file import BUILT_IN, DEFAULT_RECIPE
+from recaption.rewrite.rewriter import DEFAULT_MAX_ATTEMPTS
+
+_COUNT: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
+
+
+def add_recipe_flags(parser: flags.Parser) -> None:
+    help = f"{', '.join(BUILT_IN)}, or a TOML file (default: {DEFAULT_RECIPE})"
+    parser.flag("--recipe", help, type=flags.name, metavar="NAME|FILE")
+    parser.flag("--prompt", "a one-off instruction, in place of a recipe", metavar="TEXT")
+    add_budget_flags(parser)
+
+
+def add_budget_flags(parser: flags.Parser) -> None:
+    parser.flag("--max-words", "the most words in a caption (distill: 30)", **_COUNT)
+    parser.flag("--max-caption-tokens", "a budget in tokens instead: CLIP reads 77", **_COUNT)
+    help = f"the tokenizer that counts them (default: {DEFAULT_CAPTION_TOKENIZER})"
+    parser.flag("--caption-tokenizer", help, type=flags.name, metavar="NAME|DIR")
+
+
+def add_decoding_flags(parser: flags.Parser) -> None:
+    parser.flag("--max-new-tokens", "an answer that needs more is cut off (default: the recipe's)", **_COUNT)
+    parser.flag(
+        "--temperature", "above 0, sample with --seed (default: the recipe's)", type=float, metavar="T"
+    )
+    parser.flag("--num-beams", "search with this many beams (default: the recipe's)", **_COUNT)
+    help = "how often a rejected row is tried (default: %(default)s)"
+    parser.flag("--max-attempts", help, default=DEFAULT_MAX_ATTEMPTS, **_COUNT)
+    parser.switch("--no-checks", "keep any answer that is not empty")
+
+
+def recipe_options(args: argparse.Namespace) -> dict[str, Any]:
+    """What `Recipe.with_options` takes. A flag that was not given, or that the command lacks, is None."""
+    options = {name: getattr(args, name, None) for name in OPTIONS}
+    return options | {"checks": False if getattr(args, "no_checks", False) else None}

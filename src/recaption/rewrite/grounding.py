@@ -1,0 +1,126 @@
+"""How far a caption rests on its source: shared words, names and numbers. The word lists are English."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from recaption.rewrite.text import fold, is_unspaced, sentences, terms, word_set
+
+FUNCTION_WORDS = word_set(
+    """a an the and or but nor of in on at to from by with without for as into onto over under above below
+    near beside behind between among amid amidst against across along around through up down out off upon atop
+    is are was were be been being has have had do does it its this that these those there their they them he
+    she his her him i we you who whose which what where when while some several many each all both other
+    another one s not no very also next front"""
+)
+_UNITS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
+    sixteen seventeen eighteen nineteen"""
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
+_NUMBER_WORDS = (
+    {word: value for value, word in enumerate(_UNITS.split())}
+    | {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+    | {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6}
+)
+_IMPLIED_NUMBERS = (
+    _NUMBER_WORDS
+    | {word: value for value, word in enumerate(_ORDINALS.split(), 1)}
+    | {"trio": 3, "triple": 3, "quartet": 4}
+)
+_SPELLED = re.compile(rf"\b(?:({_TENS.replace(' ', '|')})[- ])?({'|'.join(_IMPLIED_NUMBERS)})\b")
+_DIGITS = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)|\d+(?:\.\d+)?")
+_WORD = re.compile(r"[^\W\d_]+")
+_ENDING = re.compile(r"(?<=\w{3})(?:ies|ing|ed|es|ly|s|e|y)$")
+_STEM_LETTERS = 5
+# A sentence's first word has a capital anyway. Before these, it is its whole subject.
+_AFTER_A_NAME = re.compile(
+    r"['\u2019]s\b| (?:is|was|has|stands|sits|poses|holds|walks|smiles|wears|speaks)\b"
+)
+_NO_NAMES = FUNCTION_WORDS | word_set("someone something here sunlight water light snow text food tv")
+
+
+def stem(term: str) -> str:
+    return _ENDING.sub("", term)[:_STEM_LETTERS]
+
+
+class Source:
+    """All the text that a caption was made from."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    @cached_property
+    def terms(self) -> list[str]:
+        return terms(self.text)
+
+    def says(self, phrase: list[str]) -> bool:
+        return f" {' '.join(phrase)} " in self._joined
+
+    def has(self, term: str) -> bool:
+        return term in self._vocabulary or stem(term) in self._stems
+
+    def overlap(self, caption: str) -> float:
+        """The share of a caption's content words that are here. Without spaces: of its character pairs."""
+        words = terms(caption)
+        found = []
+        for before, term, after in zip(["", *words], words, [*words[1:], ""], strict=False):
+            if is_unspaced(term):
+                found.append(self.says([before, term]) or self.says([term, after]))
+            elif term not in FUNCTION_WORDS:
+                found.append(self.has(term))
+        return sum(found) / len(found) if found else float(bool(words) and self.says(words))
+
+    def lacks(self, caption: str) -> list[str]:
+        """The caption's names and numbers that are not here."""
+        names = [name for name in _names(caption) if not all(map(self._has_name, terms(name)))]
+        numbers = [
+            spelling for spelling, value in _stated_numbers(fold(caption)) if value not in self._numbers
+        ]
+        return list(dict.fromkeys(names + numbers))
+
+    def _has_name(self, term: str) -> bool:
+        # Web text runs names together, as in a file name or a hashtag; and U.S. is US.
+        return self.has(term) or (len(term) > 3 and term in "".join(self.terms)) or self.says(list(term))
+
+    @cached_property
+    def _joined(self) -> str:
+        return f" {' '.join(self.terms)} "
+
+    @cached_property
+    def _vocabulary(self) -> frozenset[str]:
+        return frozenset(self.terms)
+
+    @cached_property
+    def _stems(self) -> frozenset[str]:
+        return frozenset(map(stem, self._vocabulary))
+
+    @cached_property
+    def _numbers(self) -> set[float]:
+        text = fold(self.text)
+        found = {_value(digits) for digits in _DIGITS.findall(text)}
+        for tens, word in _SPELLED.findall(text):
+            found |= {_IMPLIED_NUMBERS[word], _IMPLIED_NUMBERS[word] + _IMPLIED_NUMBERS.get(tens, 0)}
+        return found
+
+
+def _names(caption: str) -> Iterator[str]:
+    for sentence in sentences(caption):
+        for index, word in enumerate(_WORD.finditer(sentence)):
+            name = word[0]
+            if name == name.lower() or len(name) < 2 or name.lower() in _NO_NAMES:
+                continue
+            if index or name[1:] != name[1:].lower() or _AFTER_A_NAME.match(sentence, word.end()):
+                yield name
+
+
+def _stated_numbers(text: str) -> Iterator[tuple[str, float]]:
+    for digits in _DIGITS.findall(text):
+        yield digits, _value(digits)
+    for spelled in _SPELLED.finditer(text):
+        value = _NUMBER_WORDS.get(spelled[2], 0) + _NUMBER_WORDS.get(spelled[1], 0)
+        if value > 2 and spelled[2] in _NUMBER_WORDS:  # "A man and a woman" are two people.
+            yield spelled[0], value
+
+
+def _value(digits: str) -> float:
+    return float(digits.replace(",", ""))

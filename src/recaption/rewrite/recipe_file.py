@@ -1,0 +1,193 @@
+"""Find a recipe and read its TOML. Every fault is named with its key."""
+
+import codecs
+import difflib
+import hashlib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Collection
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from recaption.errors import InputError
+from recaption.rewrite import template
+from recaption.rewrite.budget import Budget
+from recaption.rewrite.checks import Checks
+from recaption.rewrite.recipe import Example, Recipe, Sampling
+from recaption.rewrite.source import Field
+from recaption.rewrite.values import check_value
+
+VERSION = 1
+DEFAULT_RECIPE = "distill"
+BUILT_IN = (DEFAULT_RECIPE, "fuse", "qa")
+MAX_RECIPE_BYTES = 1 << 20
+
+_TOP_KEYS = ("version", "description", "prompt", "fields", "examples", "sampling", "checks", "output", "data")
+_BUDGET_KEYS = ("max_words", "max_caption_tokens", "caption_tokenizer")
+_CHECK_KEYS = (*_BUDGET_KEYS, *(each.name for each in fields(Checks) if each.name != "budget"))
+_RESERVED = ("max_words", "answer")
+
+
+def load_recipe(name: str | os.PathLike[str] = DEFAULT_RECIPE) -> Recipe:
+    """A built-in recipe by its name, or a TOML file by its path."""
+    if isinstance(name, str) and name in BUILT_IN:
+        text = (Path(__file__).with_name("recipes") / f"{name}.toml").read_text("utf-8")
+        return replace(parse_recipe(text, name), built_in=True)
+    path = Path(name).expanduser()
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECIPE_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(f"recipe {name} is neither a file nor one of {', '.join(BUILT_IN)}") from None
+    except OSError as error:
+        raise InputError(f"cannot read recipe {name}: {error.strerror}") from error
+    if len(data) > MAX_RECIPE_BYTES:
+        raise InputError(f"recipe {name} is larger than {MAX_RECIPE_BYTES >> 20} MiB")
+    return parse_recipe(_decode(data), path.stem, str(name))
+
+
+def prompt_recipe(instruction: str) -> Recipe:
+    """A one-off instruction, followed by a blank line and the caption."""
+    user = template.escape(check_value("prompt", instruction)) + "\n\n{caption}"
+    quoted = json.dumps(user, ensure_ascii=False).replace("\x7f", "\\u007f")
+    checks = "refusal = false\nformula = false\ncopied_prompt = false\n"
+    return parse_recipe(f"version = {VERSION}\n\n[prompt]\nuser = {quoted}\n\n[checks]\n{checks}", "prompt")
+
+
+def choose_recipe(recipe: str | os.PathLike[str] | Recipe | None, prompt: str | None) -> Recipe:
+    if prompt is None:
+        return (
+            recipe
+            if isinstance(recipe, Recipe)
+            else load_recipe(DEFAULT_RECIPE if recipe is None else recipe)
+        )
+    if recipe is not None:
+        raise InputError("give a recipe or a prompt, not both")
+    return prompt_recipe(prompt)
+
+
+def parse_recipe(text: str, name: str, origin: str | None = None) -> Recipe:
+    try:
+        return _build(tomllib.loads(text), name, text)
+    except (ValueError, RecursionError) as error:
+        cause = error if isinstance(error, InputError) else f"not valid TOML: {error}"
+        raise InputError(f"recipe {origin or name}: {cause}") from None
+
+
+def _decode(data: bytes) -> str:
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _build(content: dict[str, Any], name: str, text: str) -> Recipe:
+    if "version" not in content:
+        raise InputError(f"version is missing: start with `version = {VERSION}`")
+    if content["version"] != VERSION or content["version"] is True:
+        raise InputError(f"version is {content['version']!r}, and this release reads {VERSION}")
+    _require_keys(content, "", _TOP_KEYS)
+    prompt = _table(content, "prompt", ("system", "user", "raw", "max_tokens"))
+    checks = _table(content, "checks", _CHECK_KEYS)
+    output = _table(content, "output", ("field", "format"))
+    data = _table(content, "data", ("records", "id_keys"))
+    sampling = _table(content, "sampling", [each.name for each in fields(Sampling)])
+    budget = {key: checks.pop(key, None) for key in _BUDGET_KEYS}
+    if ("user" in prompt) == ("raw" in prompt):
+        raise InputError("give one of prompt.user and prompt.raw")
+    if "raw" in prompt and ("system" in prompt or "examples" in content):
+        raise InputError("prompt.raw is the whole prompt: it takes no prompt.system and no examples")
+    if checks.get("one_sentence") and output.get("format", "text") != "text":
+        raise InputError('checks.one_sentence needs output.format = "text"')
+    named = _fields(content, prompt, has_budget=bool(budget["max_words"] or budget["max_caption_tokens"]))
+    if "max_tokens" in prompt and not any(each.shorten for each in named):
+        raise InputError("prompt.max_tokens needs a field with shorten = true")
+    examples = _examples(content.get("examples", []), named)
+    description = check_value("description", content.pop("description")) if "description" in content else ""
+    return Recipe(
+        name=name,
+        text=text,
+        digest=hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24],
+        description=description,
+        fields=named,
+        system=prompt.get("system"),
+        user=prompt.get("user") or prompt["raw"],
+        raw="raw" in prompt,
+        examples=examples,
+        max_prompt_tokens=prompt.get("max_tokens"),
+        answer=output.get("format", "text"),
+        output_field=output.get("field"),
+        records=data.get("records"),
+        id_keys=data.get("id_keys", ()),
+        sampling=Sampling(**sampling),
+        checks=Checks(Budget(), **checks),
+    ).with_options(**budget)
+
+
+def _fields(content: dict[str, Any], prompt: dict[str, Any], has_budget: bool) -> tuple[Field, ...]:
+    declared = content.get("fields", {})
+    if not isinstance(declared, dict):
+        raise InputError("fields must be a table")
+    used: dict[str, None] = {}
+    for key in ("system", "user", "raw"):
+        for name in template.placeholders(prompt.get(key, "")):
+            if name == "max_words":
+                if not has_budget:
+                    raise InputError(f"prompt.{key} has {{max_words}}, but checks.max_words is missing")
+            elif declared and name not in declared:
+                raise InputError(
+                    f"prompt.{key} has {{{name}}}, which is not in fields{_hint(name, declared)}"
+                )
+            else:
+                used[name] = None
+    if not used:
+        raise InputError(f"prompt.{'raw' if 'raw' in prompt else 'user'} has no field, such as {{caption}}")
+    named = []
+    for name in declared or used:
+        if name in _RESERVED or not re.fullmatch(template.NAME, name):
+            raise InputError(f"fields.{name} cannot be a field's name; to read such a key, give it as a path")
+        if name not in used:
+            raise InputError(f"fields.{name} is not used in the prompt")
+        named.append(Field(name, **_table(declared, name, ("path", "optional", "shorten"), "fields.")))
+    return tuple(named)
+
+
+def _examples(tables: Any, named: tuple[Field, ...]) -> tuple[Example, ...]:
+    if not isinstance(tables, list):
+        raise InputError("examples must be a list of tables, each under [[examples]]")
+    names, examples = [each.name for each in named], []
+    for number, table in enumerate(tables, 1):
+        within = f"examples[{number}]."
+        _require_keys(table, within, [*names, "answer"])
+        for name in names:
+            if not isinstance(table.get(name), str):
+                raise InputError(f"{within}{name} must be given, as text")
+        answer = check_value("answer", table.get("answer", ""), within)
+        answers = (answer,) if isinstance(answer, str) else answer
+        examples.append(Example({name: table[name] for name in names}, answers))
+    return tuple(examples)
+
+
+def _table(parent: dict[str, Any], name: str, keys: Collection[str], within: str = "") -> dict[str, Any]:
+    table, within = parent.get(name, {}), f"{within}{name}."
+    _require_keys(table, within, keys)
+    return {key: check_value(key, value, within) for key, value in table.items()}
+
+
+def _require_keys(table: Any, within: str, keys: Collection[str]) -> None:
+    if not isinstance(table, dict):
+        raise InputError(f"{within.removesuffix('.')} must be a table, with some of: {', '.join(keys)}")
+    for key in table:
+        if key not in keys:
+            raise InputError(
+                f"unknown key {within}{key if key.isprintable() else ascii(key)}{_hint(key, keys)}"
+            )
+
+
+def _hint(name: str, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, list(choices), n=1)
+    return f"; did you mean {close[0]}?" if close else f"; the choices are {', '.join(choices)}"

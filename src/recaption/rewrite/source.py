@@ -1,0 +1,55 @@
+"""A row's fields as a recipe takes them, or why it cannot."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from recaption.rewrite.checks import Failure
+from recaption.rewrite.clean import clean_source
+from recaption.rewrite.text import has_lone_surrogate
+
+MAX_CAPTION_CHARS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    path: str | None = None  # Where the data usually has it.
+    optional: bool = False
+    shorten: bool = False
+
+
+def read_fields(fields: Iterable[Field], source: object) -> dict[str, str] | Failure:
+    """`source` maps names to values. A recipe of one field also takes that value alone."""
+    fields = list(fields)
+    if not isinstance(source, Mapping):
+        if len(fields) > 1:
+            return Failure(
+                "missing", f"the recipe needs the fields {', '.join(each.name for each in fields)}"
+            )
+        source = {fields[0].name: source}
+    values = {}
+    for each in fields:
+        text = _read(each.name, source)
+        if isinstance(text, str):
+            values[each.name] = text
+        elif each.optional and text.reason in ("missing", "null", "blank"):
+            values[each.name] = ""
+        else:
+            return text
+    return values if any(values.values()) else Failure("blank", "every field is blank")
+
+
+def _read(name: str, source: Mapping[str, object]) -> str | Failure:
+    if name not in source:
+        return Failure("missing", f"the row has no {name}")
+    if (value := source[name]) is None:
+        return Failure("null", f"the {name} is null")
+    if not isinstance(value, str):
+        return Failure("not_text", f"the {name} is not text")
+    if len(value) > MAX_CAPTION_CHARS:
+        return Failure(
+            "too_long", f"the {name} has {len(value)} characters; the limit is {MAX_CAPTION_CHARS}"
+        )
+    if has_lone_surrogate(value):
+        return Failure("invalid_unicode", f"the {name} holds half of a surrogate pair")
+    return clean_source(value) or Failure("blank", f"the {name} is blank")

@@ -1,0 +1,75 @@
+"""What each key of a recipe, and each option that overrides one, may hold."""
+
+from collections.abc import Callable
+from typing import Any
+
+from recaption.errors import InputError
+from recaption.rewrite.text import has_lone_surrogate
+
+MAX_BEAMS = 64
+_Rule = tuple[str, Callable[[Any], bool]]
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and not has_lone_surrogate(value)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _count(most: int) -> _Rule:
+    return f"a whole number from 1 to {most:,}", lambda value: _is_whole(value) and 1 <= value <= most
+
+
+def _number(least: float, most: float) -> _Rule:
+    def holds(value: Any) -> bool:
+        return (_is_whole(value) or isinstance(value, float)) and least <= value <= most
+
+    return f"a number from {least:g} to {most:g}", holds
+
+
+def _is_list(value: Any, holds: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list) and all(map(holds, value))
+
+
+_TEXT: _Rule = "valid text, and not blank", _is_text
+_SWITCH: _Rule = "true or false", lambda value: isinstance(value, bool)
+_FRACTIONAL = {
+    "temperature": _number(0, 100),
+    "retry_temperature": _number(0.01, 100),
+    "top_p": _number(0.001, 1),
+    "repetition_penalty": _number(0.001, 2),
+    "min_overlap": _number(0, 1),
+}
+_RULES: dict[str, _Rule] = {
+    **dict.fromkeys(("description", "system", "user", "raw", "prompt", "path", "field", "records"), _TEXT),
+    **dict.fromkeys(("optional", "shorten", "checks", "one_sentence", "names_and_numbers"), _SWITCH),
+    **dict.fromkeys(("loop", "refusal", "formula", "copied_prompt"), _SWITCH),
+    **dict.fromkeys(("max_words", "max_caption_tokens", "max_new_tokens", "max_tokens"), _count(10**7)),
+    **_FRACTIONAL,
+    "caption_tokenizer": _TEXT,
+    "num_beams": _count(MAX_BEAMS),
+    "max_attempts": _count(100),
+    "seed": ("a whole number", _is_whole),
+    "format": ('"text", "qa" or "json"', lambda value: value in ("text", "qa", "json")),
+    "stop": (
+        "a list of texts",
+        lambda value: _is_list(value, lambda item: isinstance(item, str) and bool(item)),
+    ),
+    "id_keys": ("a list of field names", lambda value: _is_list(value, _is_text)),
+    "answer": (
+        "text, or a list of texts",
+        lambda value: _is_text(value) or (value and _is_list(value, _is_text)),
+    ),
+}
+
+
+def check_value(name: str, value: Any, within: str = "") -> Any:
+    """Return the value in one spelling, so that 0, 0.0 and -0.0 are one setting. Or raise InputError."""
+    wanted, holds = _RULES[name]
+    if not holds(value):
+        raise InputError(f"{within}{name} must be {wanted}, not {value!a:.60}")
+    if name in _FRACTIONAL:
+        return float(value) + 0.0
+    return tuple(value) if isinstance(value, list) else value

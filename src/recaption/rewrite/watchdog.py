@@ -1,0 +1,40 @@
+"""Notice a job that has gone wrong as a whole, before it has burnt through a data set."""
+
+from collections import Counter, deque
+from collections.abc import Hashable
+
+from recaption.rewrite.rewriter import Result
+
+WINDOW = 64
+MOST_FAILURES = 60
+MOST_ALIKE = 31
+
+
+class Watchdog:
+    """Looks at the latest different sources that the model answered. Give it no retried row."""
+
+    def __init__(self) -> None:
+        self._latest: deque[tuple[Hashable, Result]] = deque()
+        self._sources: set[Hashable] = set()
+        self._texts: Counter[str | None] = Counter()
+
+    def observe(self, source: Hashable, result: Result) -> str | None:
+        """Why the job should stop, if it should. `source` is anything that tells sources apart."""
+        if not result.attempts or source in self._sources:
+            return None
+        self._latest.append((source, result))
+        self._sources.add(source)
+        self._texts[result.text] += 1
+        if len(self._latest) > WINDOW:
+            oldest, forgotten = self._latest.popleft()
+            self._sources.remove(oldest)
+            self._texts[forgotten.text] -= 1
+            if not self._texts[forgotten.text]:
+                del self._texts[forgotten.text]
+        times, rows = self._texts[result.text], len(self._latest)
+        if not result.ok and times > MOST_FAILURES:
+            [(reason, _)] = Counter(each.reason for _, each in self._latest).most_common(1)
+            return f"{times} of the last {rows} new rows failed, mostly as {reason}"
+        if result.ok and times > MOST_ALIKE:
+            return f"{times} of the last {rows} different sources got one caption, {result.text!r:.200}"
+        return None
