@@ -1,5 +1,6 @@
 """A request gives the same tokens, and the same log-probabilities to the last bit, however it is run."""
 
+import dataclasses
 import random
 
 import pytest
@@ -37,14 +38,18 @@ def requests(count, vocabulary, longest):
 def run(engine, batch):
     for request in batch:
         assert engine.add_request(*request)
-    return {output["key"]: (output["token_ids"], output["logprobs"]) for output in drain(engine)}
+    results = {}
+    for output in drain(engine):
+        results.setdefault(output["key"], []).append((output["token_ids"], output["logprobs"]))
+    return results
 
 
 def check_invariance(model, kernels, batch, **precision):
     def engine(**options):
         return make_engine(model, kernels=kernels, max_model_len=128, **precision, **options)
 
-    expected = run(engine(max_num_seqs=1, threads=1, disable_prefix_cache=True), batch)
+    alone = max(params.num_beams for _, _, params, _ in batch)
+    expected = run(engine(max_num_seqs=alone, threads=1, disable_prefix_cache=True), batch)
     assert len(expected) == len(batch)
 
     cached = engine(max_num_seqs=64, threads=2)
@@ -59,11 +64,30 @@ def check_invariance(model, kernels, batch, **precision):
     cramped = engine(num_kv_blocks=9)
     assert run(cramped, batch) == expected, "preempted"
     assert cramped.scheduler.counters.preemptions > 0
+    return engine, expected
 
 
 @pytest.mark.parametrize("kernels", KERNEL_SETS)
 def test_tiny_model(tiny_model, kernels):
     check_invariance(tiny_model, kernels, requests(64, 256, longest=44))
+
+
+@pytest.mark.parametrize("precision", ["w8a8kv8", "w4a8kv4"])
+def test_beams_among_other_requests(tiny_model, precision):
+    batch = requests(18, 256, longest=40)
+    for i, (key, _, params, prompt) in list(enumerate(batch))[::2]:
+        beams = {"num_beams": 2 + i % 5, "n": 2, "best_of": None, "stop_token_ids": list(range(8))}
+        batch[i] = (key, None, dataclasses.replace(params, **beams), prompt)
+    engine, expected = check_invariance(tiny_model, "auto", batch, precision=precision)
+
+    assert run(engine(max_num_batched_tokens=3), batch) == expected, "a budget below num_beams"
+    for ifb_mode in (False, True):
+        cramped = engine(num_kv_blocks=8, disable_prefix_cache=True, ifb_mode=ifb_mode)
+        assert run(cramped, batch) == expected, "a pool that holds one sequence"
+        assert cramped.scheduler.counters.preemptions > 0
+    reserving = engine(ifb_mode=False, num_kv_blocks=20)
+    reserving.update_init_num_blocks(8)
+    assert run(reserving, batch) == expected, "static, with blocks reserved"
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+from collections import deque
+
 import pytest
 import torch
 
@@ -206,6 +208,31 @@ def test_qserve_s_benchmark_loop(tiny_model, ifb_mode):
     assert [len(engine.step()) for _ in range(31)] == [5] * 30 + [0]
     counters = engine.scheduler.counters
     assert counters.computed_tokens + counters.cached_tokens == 5 * 129
+
+
+def test_only_aborting_a_waiting_request_walks_the_queue_and_only_once(tiny_model):
+    walks = []
+
+    class WatchedQueue(deque):
+        def __iter__(self):
+            walks.append(len(self))
+            return super().__iter__()
+
+    engine = make_engine(tiny_model, max_num_seqs=3)
+    engine.scheduler.waiting = WatchedQueue()
+    for key in range(100):
+        engine.add_request(key, "x", greedy(2, num_beams=1 + key % 2))
+    engine.step()
+    engine.abort_request([1, 1, None])
+    assert sum(output["finished"] for _ in range(6) for output in engine.step()) > 3
+    assert walks == []
+    engine.abort_request(range(98))
+    assert (len(walks), engine.get_num_unfinished_requests()) == (1, 2)
+
+
+def test_a_key_that_could_not_be_aborted_is_refused(engine):
+    with pytest.raises(InputError, match="must be hashable"):
+        engine.add_request(("a", []), "x", greedy(1))
 
 
 def test_a_tuple_is_one_key_if_a_request_has_it(engine):

@@ -1,3 +1,4 @@
+import itertools
 import random
 from collections import Counter
 
@@ -16,9 +17,11 @@ class FakeDevice:
     def __init__(self, blocks=64, idle_limit=64, max_sequences=8, budget=32, prefix_cache=True):
         self.scheduler = Scheduler(BlockPool(blocks, idle_limit), BLOCK, max_sequences, budget, prefix_cache)
         self.slots, self.lengths, self.budget = {}, {}, budget
+        self.chance, self.groups = random.Random(0), itertools.count()
 
-    def add(self, prompt, new_tokens):
-        sequence = Sequence(list(prompt), len(prompt) - 1)
+    def add(self, prompt, new_tokens, beams=1):
+        group = next(self.groups) if beams > 1 else None
+        sequence = Sequence(list(prompt), len(prompt) - 1, group=group, seats=beams)
         self.lengths[sequence] = len(prompt) + new_tokens
         self.scheduler.waiting.append(sequence)
         return sequence
@@ -28,11 +31,26 @@ class FakeDevice:
         for sequence in sequences:
             del self.lengths[sequence]
 
+    def request_of(self, sequence):
+        kin = [other for other in self.lengths if other.group == sequence.group]
+        return [sequence] if sequence.group is None else kin
+
+    def fork_at_random(self, beams):
+        children, length = {beam: [] for beam in beams}, self.lengths[beams[0]]
+        if len(beams[0].tokens) + 1 < length:
+            for _ in range(max(self.chance.randint(1, beams[0].seats) for _ in range(3))):
+                parent = self.chance.choice(beams)
+                children[parent].append(parent.child(self.chance.randrange(3)))
+                self.lengths[children[parent][-1]] = length
+        self.scheduler.fork(children)
+        for beam in beams:
+            del self.lengths[beam]
+
     def step(self):
         plan = self.scheduler.plan()
         assert 0 < sum(span.end - span.start for span in plan.spans) <= self.budget
         for source, target in plan.copies:
-            self.slots.update({(target, i): self.slots[source, i] for i in range(BLOCK)})
+            self.slots.update({(target, i): self.slots.get((source, i)) for i in range(BLOCK)})
         for span in plan.spans:
             for position in range(span.start, span.end):
                 block = span.sequence.blocks[position // BLOCK]
@@ -42,11 +60,15 @@ class FakeDevice:
             tokens, blocks = span.sequence.tokens, span.sequence.blocks
             assert all(self.slots[blocks[i // BLOCK], i % BLOCK] == tokens[: i + 1] for i in range(span.end))
             assert list(span.wanted) == [len(tokens) - 1] * (span.end == len(tokens))
-            tokens += [sum(tokens) % 3] * len(span.wanted)
+            if span.sequence.group is None:
+                tokens += [sum(tokens) % 3] * len(span.wanted)
         self.scheduler.commit(plan)
         self.remove(
             [span.sequence for span in plan.spans if len(span.sequence.tokens) == self.lengths[span.sequence]]
         )
+        for sequence in {span.sequence.group: span.sequence for span in plan.spans}.values():
+            if sequence.group is not None and all(beam.parked for beam in self.request_of(sequence)):
+                self.fork_at_random(self.request_of(sequence))
         self.audit()
         return plan
 
@@ -55,16 +77,22 @@ class FakeDevice:
         held = Counter(block for sequence in self.scheduler.running for block in sequence.blocks)
         assert all(pool.holders(block) == held[block] for block in range(pool.touched))
         assert pool.free + len(held) == pool.size
-        assert Counter([*self.scheduler.running, *self.scheduler.waiting]) == Counter(self.lengths.keys())
+        queued = Counter(sequence for sequence in self.lengths if sequence.blocks or not sequence.parked)
+        assert Counter([*self.scheduler.running, *self.scheduler.waiting]) == queued
+        assert not any(sequence.blocks for sequence in self.scheduler.waiting)
+        assert len(self.scheduler.running) <= self.scheduler.max_sequences
 
     def drain(self):
         while self.lengths:
             self.step()
+            assert self.scheduler.counters.passes < 100_000, "no progress"
         return self.scheduler.counters
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_arrivals_aborts_and_preemptions(seed):
+@pytest.mark.parametrize(
+    ("seed", "forks"), [*((seed, False) for seed in range(60)), *((seed, True) for seed in range(30))]
+)
+def test_random_arrivals_forks_aborts_and_preemptions(seed, forks):
     chance = random.Random(seed)
     device = FakeDevice(
         blocks=chance.choice([10, 13, 40]),
@@ -74,13 +102,15 @@ def test_random_arrivals_aborts_and_preemptions(seed):
         prefix_cache=seed % 5 > 0,
     )
     stems = [chance.choices(range(3), k=14) for _ in range(3)]
-    for _ in range(150):
+    for _ in range(60 if forks else 150):
         for _ in range(chance.choice([0, 0, 0, 1, 3]) or not device.lengths):
             ending = chance.choices(range(3), k=chance.randint(0, 6))
-            device.add(chance.choice(stems)[: chance.randint(1, 14)] + ending, chance.randint(1, 20))
+            prompt = chance.choice(stems)[: chance.randint(1, 14)] + ending
+            beams = chance.choice([1, chance.randint(1, device.scheduler.max_sequences)]) if forks else 1
+            device.add(prompt, chance.randint(1, 20), beams)
         device.step()
         if device.lengths and chance.random() < 0.15:
-            device.remove([chance.choice(list(device.lengths))])
+            device.remove(device.request_of(chance.choice(list(device.lengths))))
             device.audit()
     device.drain()
     assert device.scheduler.pool.free == device.scheduler.pool.size
@@ -119,6 +149,24 @@ def test_the_youngest_gives_way_and_is_first_to_return():
     while not device.scheduler.counters.preemptions:
         device.step()
     assert (device.scheduler.running, list(device.scheduler.waiting)) == ([oldest], [youngest, later])
+
+
+def test_a_group_takes_all_its_seats_before_it_forks():
+    device = FakeDevice(max_sequences=5)
+    first, single, _ = device.add([1], 9, beams=3), device.add([2], 9), device.add([3], 9, beams=2)
+    assert [span.sequence for span in device.step().spans] == [first, single]
+    assert device.drain().preemptions == 0
+
+
+def test_preempted_beams_share_their_prompt_again_without_a_cache():
+    device, prompt = FakeDevice(blocks=20, budget=100, prefix_cache=False), list(range(10, 50))
+    device.add([1], 60)
+    device.add(prompt, 20, beams=3)
+    starts = []
+    while device.lengths:
+        starts += [span.start for span in device.step().spans if span.sequence.group is not None]
+    assert device.scheduler.counters.preemptions >= 3
+    assert [start for start in starts if start < len(prompt)] == [0, 0]
 
 
 def test_a_long_job_touches_few_blocks_and_keeps_its_instruction():

@@ -13,6 +13,12 @@ def block_key(parent: bytes, tokens: list[int]) -> bytes:
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
+def common_length(first: list[int], second: list[int]) -> int:
+    """For how many tokens two lists start alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
 class _Contents(NamedTuple):
     key: bytes
     parent: bytes
@@ -88,8 +94,7 @@ class BlockPool:
         block = self._latest_by_start.get((parent, tokens[0])) if tokens else None
         if block is None:
             return None
-        pairs = zip(tokens, self._contents[block].tokens, strict=False)
-        return block, next((i for i, (ours, its) in enumerate(pairs) if ours != its), len(tokens))
+        return block, common_length(tokens, self._contents[block].tokens)
 
     def _forget(self, block: int) -> None:
         key, parent, tokens = self._contents.pop(block)

@@ -9,9 +9,11 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from recaption.engine.args import EngineArgs
+from recaption.engine.beams import BeamSearch
 from recaption.engine.block_pool import BlockPool
 from recaption.engine.params import ProfilingConfig, SamplingParams
-from recaption.engine.request import Output, OutputRules, Request, Sample
+from recaption.engine.request import Output, OutputRules, Request
+from recaption.engine.roster import Roster
 from recaption.engine.scheduler import Scheduler
 from recaption.engine.sequence import Plan, Sequence
 from recaption.engine.startup import ModelConfig, load_model
@@ -44,7 +46,7 @@ class LLMEngine:
             TextCodec(self.tokenizer), loaded.eos_ids, config.max_model_len, engine_args.omit_prompt
         )
         self._numbers = itertools.count()
-        self._unfinished: dict[Sequence, Sample] = {}
+        self._unfinished = Roster()
         _log.info("%s", self.describe())
         _log.info("%s", cache.describe())
 
@@ -79,7 +81,11 @@ class LLMEngine:
         number = next(self._numbers)
         if pil_image is not None:
             raise InputError(f"{self.model_config.model} is a text model, and takes no image")
+        if not _is_hashable(request_key):
+            raise InputError(f"a request key must be hashable, and this {type(request_key).__name__} is not")
         params = dataclasses.replace(sampling_params)
+        if params.num_beams > (most := self.scheduler.max_sequences):
+            raise InputError(f"num_beams must be at most max_num_seqs ({most}), not {params.num_beams}")
         if profiling_config is not None:
             params = dataclasses.replace(
                 params,
@@ -94,13 +100,14 @@ class LLMEngine:
         tokens = self._prompt_tokens(prompt, prompt_token_ids)
         if len(tokens) >= self.model_config.max_model_len:
             return False
-        for sample in Request(number, request_key, tokens, params, self._rules).samples:
-            self._unfinished[sample.sequence] = sample
-            self.scheduler.waiting.append(sample.sequence)
+        kind = BeamSearch if params.num_beams > 1 else Request
+        samples = kind(number, request_key, tokens, params, self._rules).samples
+        self._unfinished.add(samples)
+        self.scheduler.waiting.extend(sample.sequence for sample in samples)
         return True
 
     def step(self) -> list[Output]:
-        """Advance, and return one dict for each sequence that gained a token. Empty only when idle."""
+        """Advance, and report each sample or beam search that gained a token. Empty only when idle."""
         outputs: list[Output] = []
         while self._unfinished and not outputs:
             outputs = self._run(self.scheduler.plan(), set()) if self.ifb_mode else self._run_static_round()
@@ -108,18 +115,18 @@ class LLMEngine:
 
     def abort_request(self, request_key: Hashable | Iterable[Hashable]) -> None:
         """Drop every request with this key, or with one of these keys. Nothing is reported for them."""
-        live = {sample.request.key for sample in self._unfinished.values()}
-        keys: set[Hashable] = {request_key} if isinstance(request_key, Hashable) else set()
+        found = self._unfinished.with_key(request_key) if isinstance(request_key, Hashable) else []
         # A tuple may be one key or several.
-        if isinstance(request_key, Iterable) and not isinstance(request_key, str | bytes) and not keys & live:
-            keys = set(request_key)
-        self._drop([sequence for sequence, sample in self._unfinished.items() if sample.request.key in keys])
+        if isinstance(request_key, Iterable) and not isinstance(request_key, str | bytes) and not found:
+            keys = dict.fromkeys(request_key)
+            found = [sequence for key in keys for sequence in self._unfinished.with_key(key)]
+        self._drop(found)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._unfinished)
 
     def get_num_unfinished_requests(self) -> int:
-        return len({sample.request for sample in self._unfinished.values()})
+        return len(self._unfinished)
 
     def update_init_num_blocks(self, init_num_blocks: int) -> None:
         """In static mode, set this many blocks aside for each sequence, so that none is preempted."""
@@ -161,22 +168,47 @@ class LLMEngine:
         profiling = self.profiling_mode or (self._benchmarking and not self.ifb_mode)
         wanted = [(span.sequence, position) for span in plan.spans for position in span.wanted]
         outputs: list[Output] = []
-        finished = []
+        finished: list[Sequence] = []
+        searches: list[BeamSearch] = []
         for (sequence, position), logits in zip(wanted, self._runner.run(plan), strict=True):
             sample = self._unfinished[sequence]
             if position + 1 < len(sequence.tokens):
                 sample.request.score_prompt(sample, position, logits)
-                continue
-            sample.request.extend(sample, logits, profiling)
-            extended.add(sequence)
-            outputs += sample.request.report(sample, profiling)
-            if sample.finish_reason:
-                finished.append(sequence)
+            elif isinstance(sample.request, BeamSearch):
+                if sample.request.offer(sample, logits):
+                    searches.append(sample.request)
+            else:
+                sample.request.extend(sample, logits, profiling)
+                extended.add(sequence)
+                outputs += sample.request.report(sample, profiling)
+                if sample.finish_reason:
+                    finished.append(sequence)
         self.scheduler.commit(plan)
         self._drop(finished)
+        return outputs + self._advance(searches, extended, profiling) if searches else outputs
+
+    def _advance(self, searches: list[BeamSearch], extended: set[Sequence], profiling: bool) -> list[Output]:
+        """Replace each search's beams by the next ones."""
+        outputs: list[Output] = []
+        forks: dict[Sequence, list[Sequence]] = {}
+        for search in searches:
+            children, reports = search.advance(profiling)
+            forks |= children
+            outputs += reports
+            self._unfinished.add(search.samples)
+            extended.update(beam.sequence for beam in search.samples)
+        self.scheduler.fork(forks)
+        self._unfinished.remove(forks)
         return outputs
 
     def _drop(self, sequences: list[Sequence]) -> None:
         self.scheduler.remove(sequences)
-        for sequence in sequences:
-            del self._unfinished[sequence]
+        self._unfinished.remove(sequences)
+
+
+def _is_hashable(key: object) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True

@@ -15,7 +15,7 @@ Output = dict[str, Any]
 
 @dataclass(eq=False)
 class Sample:
-    """One of a request's `best_of` continuations."""
+    """One of a request's `best_of` continuations, or one of its beams."""
 
     request: "Request"
     index: int
@@ -58,12 +58,14 @@ class Request:
         self._stop_ids = {
             *(params.stop_token_ids or ()),
             *map(rules.codec.control_ids.get, self._stop_strings),
+            *(() if params.ignore_eos else rules.eos_ids),
         }
         self._end = min(len(prompt) + (params.max_tokens or rules.max_model_len), rules.max_model_len)
         first_wanted = len(prompt) - 1 if params.prompt_logprobs is None else 0
         count = params.best_of or params.n
-        self.samples = [Sample(self, i, Sequence(list(prompt), first_wanted)) for i in range(count)]
-        self._ranks_samples = count > params.n
+        self._ranks_samples, self._several = count > params.n, count > 1
+        starts = range(1 if params.num_beams > 1 else count)
+        self.samples = [Sample(self, i, Sequence(list(prompt), first_wanted)) for i in starts]
 
     def score_prompt(self, sample: Sample, position: int, logits: Logits) -> None:
         token, top = sample.sequence.tokens[position + 1], self._params.prompt_logprobs or 0
@@ -83,11 +85,7 @@ class Request:
         tokens.append(token)
         if scored:
             sample.logprobs.append(log_probabilities(logits, token, params.logprobs or 0))
-        is_eos = token in self._rules.eos_ids and not params.ignore_eos
-        if not profiling and (self._meets_stop_string(sample) or is_eos or token in self._stop_ids):
-            sample.finish_reason = "stop"
-        elif len(tokens) >= self._end:
-            sample.finish_reason = "length"
+        self._check_stop(sample, profiling)
 
     def report(self, sample: Sample, profiling: bool) -> Iterator[Output]:
         """What `step` says of a sample that has just been extended."""
@@ -99,8 +97,15 @@ class Request:
         else:
             yield self._output(sample.index, tokens=list(sample.sequence.tokens), finished=False)
 
+    def _check_stop(self, sample: Sample, profiling: bool) -> None:
+        tokens = sample.sequence.tokens
+        if not profiling and (self._meets_stop_string(sample) or tokens[-1] in self._stop_ids):
+            sample.finish_reason = "stop"
+        elif len(tokens) >= self._end:
+            sample.finish_reason = "length"
+
     def _output(self, index: int, **fields: Any) -> Output:
-        several = {"index": index} if len(self.samples) > 1 else {}
+        several = {"index": index} if self._several else {}
         return {"id": self.number, "key": self.key, **several, **fields}
 
     def _finished(self, sample: Sample, index: int, profiling: bool) -> Output:

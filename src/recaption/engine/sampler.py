@@ -39,13 +39,34 @@ def choose_token(
     return int(candidates[_pick(weights[candidates], draw)])
 
 
+def best_continuations(
+    logits: Logits, params: SamplingParams, tokens: list[int], prompt_length: int, count: int
+) -> list[tuple[int, float]]:
+    """A beam's `count` best next tokens with their scores, best first, less the forbidden ones.
+
+    As in transformers, processors and penalties work on log-probabilities, which are not normalized again.
+    """
+    if not np.isfinite(best := logits.max()):
+        raise SamplingError(f"the largest logit is {best}")
+    scores = _adjust(logits - np.float32(_log_normalizer(logits)), params, tokens, prompt_length)
+    if not (best := scores.max()) < np.inf:
+        raise SamplingError(f"the largest logit is {best}")
+    ids = _largest(scores, count)
+    ids = ids[scores[ids] > -np.inf]
+    return list(zip(ids.tolist(), scores[ids].tolist(), strict=True))
+
+
 def log_probabilities(logits: Logits, token: int, top: int) -> dict[int, float]:
     """The model's own log-probabilities of `token` and of the `top` likeliest tokens, likeliest first."""
-    best = logits.max()
-    normalizer = float(best) + float(np.log(np.exp(logits - best).sum(dtype=np.float64)))
+    normalizer = _log_normalizer(logits)
     ids = _largest(logits, top).tolist() if top else []
     ids += [token] * (token not in ids)
     return dict(zip(ids, (logits[ids].astype(np.float64) - normalizer).tolist(), strict=True))
+
+
+def _log_normalizer(logits: Logits) -> float:
+    best = logits.max()
+    return float(best) + float(np.log(np.exp(logits - best).sum(dtype=np.float64)))
 
 
 def _adjust(logits: Logits, params: SamplingParams, tokens: list[int], prompt_length: int) -> Logits:
@@ -75,11 +96,14 @@ def _process(processor: LogitsProcessor, generated: list[int], logits: Logits) -
 def _largest(values: Logits, count: int) -> NDArray[np.intp]:
     """The indices of the largest values, in falling order; ties go to the lower index."""
     count = min(count, len(values))
-    return _at_least(values, np.partition(values, -count)[-count])[:count]
-
-
-def _at_least(values: Logits, floor: float) -> NDArray[np.intp]:
+    floor = np.partition(values, -count)[-count]
     indices = np.flatnonzero(values >= floor)
+    # Those at the floor need no sorting, and after a mask they are nearly the whole vocabulary.
+    above = values[indices] > floor
+    return np.concatenate([_falling(values, indices[above]), indices[~above][:count]])[:count]
+
+
+def _falling(values: Logits, indices: NDArray[np.intp]) -> NDArray[np.intp]:
     return indices[np.argsort(-values[indices], kind="stable")]
 
 
@@ -91,7 +115,8 @@ def _candidates(weights: Logits, params: SamplingParams) -> NDArray[np.intp]:
     else:
         total = weights.sum(dtype=np.float64)
         # Tokens below this floor together weigh less than top-p cuts off, so they need no sorting.
-        ids = _at_least(weights, max(params.min_p, float((1 - params.top_p) * total / len(weights))))
+        floor = max(params.min_p, float((1 - params.top_p) * total / len(weights)))
+        ids = _falling(weights, np.flatnonzero(weights >= floor))
     if params.top_p < 1:
         ids = ids[: np.searchsorted(weights[ids].cumsum(dtype=np.float64), params.top_p * total) + 1]
     return ids[weights[ids] >= params.min_p]

@@ -14,6 +14,20 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
     """The cache keys of the leading full blocks, worked out once."""
+    group: int | None = None
+    """The number that a request's beams have in common."""
+    seats: int = 1
+    """How many sequences the group may grow to."""
+
+    @property
+    def parked(self) -> bool:
+        """It has given all its logits, and waits for the rest of its group before it is forked."""
+        return self.first_wanted >= len(self.tokens)
+
+    def child(self, token: int) -> "Sequence":
+        """A sequence one token longer, for `Scheduler.fork` to give this one's blocks to."""
+        tokens, keys = [*self.tokens, token], list(self.block_keys)
+        return Sequence(tokens, len(self.tokens), block_keys=keys, group=self.group, seats=self.seats)
 
 
 @dataclass(frozen=True)
