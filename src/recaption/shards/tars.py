@@ -1,0 +1,175 @@
+"""The samples of a WebDataset tar, as a stream. Nothing is unpacked to disk, and media is never decoded."""
+
+import re
+import sys
+import tarfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import IO, Any, NamedTuple, cast
+
+from recaption.shards import disk
+from recaption.shards.errors import ShardError
+from recaption.shards.formats.encodings import decode_text
+from recaption.shards.tar_stream import CHUNK, CUT_OFF, TarStream
+
+MAX_TEXT = 16 << 20
+"""Bytes in a member that is read as text."""
+MAX_NAME = 4096
+
+_METADATA = re.compile(r"__[^/]*__($|/)")
+
+
+class Member(NamedTuple):
+    header: tarfile.TarInfo
+    end: int
+    """Its headers, bytes and padding lie from `header.offset` to here in the decompressed tar."""
+    data: bytes | None
+    """None unless its ending was asked for and it is within MAX_TEXT."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    key: str
+    members: dict[str, Member]
+    """By ending, in lower case and in the tar's order."""
+    repeated: bool
+    """An earlier sample has this key, so a keyed file cannot tell the two apart."""
+
+    def text(self, ending: str) -> str | None:
+        """A member that was asked for, or None if there is none. A ShardError concerns only this sample."""
+        if (member := self.members.get(ending := ending.lower())) is None:
+            return None
+        if member.header.size > MAX_TEXT:
+            raise ShardError(f"its {ending} member is past the limit of {MAX_TEXT:,} bytes")
+        assert member.data is not None, f"{ending} was not asked for"
+        try:
+            text, _ = decode_text(member.data)
+            if "\0" in text:
+                raise ShardError("it holds zero bytes")
+        except ShardError as error:
+            raise ShardError(f"its {ending} member is not text: {error}") from error
+        return text
+
+
+def read_samples(
+    path: Path, endings: Collection[str] = (), on_stray: Callable[[str], object] = lambda name: None
+) -> Iterator[Sample]:
+    """Group a tar's members as `webdataset` does, reading only those with one of `endings`.
+
+    `on_stray` hears of each file or link that belongs to no sample. A damaged tar raises ShardError, perhaps
+    only after its last whole sample, so nothing is certain before the iterator ends.
+    """
+    library = _library()
+    wanted = {ending.lower() for ending in endings}
+    name = ""
+
+    def files(stream: TarStream) -> Iterator[dict[str, Any]]:
+        nonlocal name
+        for archive, header in _headers(stream):
+            name = header.name
+            ending = library.base_plus_ext(name)[1] if header.isreg() and not _METADATA.match(name) else None
+            if ending is not None:
+                is_read = ending.lower() in wanted and header.size <= MAX_TEXT
+                member = Member(header, archive.offset, _content(archive, header) if is_read else None)
+                yield {"fname": name, "data": member, "__url__": ""}
+            elif not header.isdir():
+                on_stray(name)
+
+    def refuse(_: Exception) -> bool:
+        raise ShardError(f"one sample has {name!r} twice, which webdataset refuses too")
+
+    seen: set[str] = set()
+    with open_tar(path) as stream, naming(path):
+        for group in library.group_by_keys(files(stream), handler=refuse):
+            key = group.pop("__key__")
+            del group["__url__"]
+            yield Sample(key, group, key in seen)
+            seen.add(key)
+
+
+@contextmanager
+def open_tar(path: Path) -> Iterator[TarStream]:
+    with naming(path):
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            path.stat()
+            raise ShardError("it is not a regular file")
+        file = path.open("rb")
+    with file:
+        with naming(path):
+            stream = TarStream(file)
+        yield stream
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Give any failure to read a tar as a ShardError that names it. Never a BrokenShardError: we keep no
+    backup of a tar."""
+    with disk.reading(path):
+        try:
+            yield
+        except ShardError as error:
+            raise ShardError(f"cannot read {path}: {error}") from error
+
+
+def _headers(stream: TarStream) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
+    try:
+        archive = tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8")
+        for header in archive:
+            if header.size < 0:
+                raise ValueError("a negative size")
+            if len(header.name) > MAX_NAME:
+                raise ShardError(f"a member's name is longer than the limit of {MAX_NAME:,} characters")
+            yield archive, header
+            archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+    except (tarfile.TarError, ValueError, IndexError, RecursionError) as error:
+        if stream.tell() <= tarfile.BLOCKSIZE:
+            raise ShardError(f"it is not a tar ({error})") from error
+        is_cut = not stream.read(1)
+        raise ShardError(
+            CUT_OFF if is_cut else f"a header before byte {stream.tell():,} is damaged"
+        ) from error
+    _check_end(stream, archive.offset)
+
+
+def _check_end(stream: TarStream, offset: int) -> None:
+    """tarfile takes a damaged or missing header for the end, and the samples after it would be lost."""
+    if len(stream.last_read) < tarfile.BLOCKSIZE:
+        raise ShardError(f"{CUT_OFF}, or was never closed: it has no end mark")
+    if any(stream.last_read):
+        raise ShardError(f"the header at byte {offset:,} is damaged")
+    while rest := stream.read(CHUNK):  # This also reaches the checksum of a compressed tar.
+        if rest.count(0) < len(rest):
+            raise ShardError(
+                f"data follows its end mark at byte {offset:,}: it is damaged, or two tars joined"
+            )
+
+
+def _content(archive: tarfile.TarFile, header: tarfile.TarInfo) -> bytes:
+    file = cast(IO[bytes], archive.extractfile(header))
+    try:
+        return b"".join(iter(lambda: file.read(CHUNK), b""))
+    except tarfile.ReadError as error:
+        raise ShardError(CUT_OFF) from error
+
+
+@cache
+def _library() -> ModuleType:
+    """webdataset's grouping, without the rest of its package: that imports torch, which `status` must not.
+
+    The module is loaded under a package of its own that lacks `filters` and `gopen`. Grouping uses neither.
+    """
+    spec = find_spec("webdataset")
+    package = ModuleType("_recaption_webdataset")
+    package.__path__ = list(spec.submodule_search_locations or []) if spec else []
+    vars(package).update(filters=SimpleNamespace(pipelinefilter=lambda stage: stage), gopen=None)
+    sys.modules[package.__name__] = package
+    try:
+        return import_module(f"{package.__name__}.tariterators")
+    except (ImportError, AttributeError):  # A release that is laid out differently only starts slower.
+        return import_module("webdataset.tariterators")
