@@ -3,9 +3,11 @@
 `python -m tests.fakes ARGS` is `recaption ARGS` with `FakeGenerator` as the engine.
 """
 
+import functools
 import io
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -15,16 +17,35 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from recaption.cli import main
-from recaption.rewrite import Completion
-from recaption.rewrite.recipe import DEFAULT_PROMPT
+from recaption.rewrite import Completion, load_recipe
 from recaption.worker.plan import DEFAULT_CAPTION_KEY as SOURCE
 
 FIELD = "fake-model"
 
 
-def rewritten(caption, prompt=DEFAULT_PROMPT):
-    """What the fake model answers when it is greedy."""
-    return f"Short {zlib.crc32(prompt.encode()):x}: {caption[:60].strip()}."
+def rewritten(caption, prompt=None):
+    """The fake model's greedy answer to `--prompt`, or else to a recipe, whose checks it passes."""
+    words = " ".join(word.rstrip(".!?,;:") for word in caption.split()[:10])
+    return f"It has {words} in it" + ("." if prompt is None else f", says {zlib.crc32(prompt.encode()):x}.")
+
+
+@functools.cache
+def _question(name):
+    """A pattern for the last message of a built-in recipe, with a group for each field."""
+    recipe = load_recipe(name)
+    message = recipe.messages({each.name: "FIELD" for each in recipe.fields})[-1].content
+    return re.compile(re.sub(r"\d+", r"\\d+", re.escape(message)).replace("FIELD", "(.*)"), re.DOTALL)
+
+
+def understand(request):
+    """The built-in recipe's name or None, the one-off instruction or None, and the fields' text."""
+    text = request.messages[-1].content
+    if len(request.messages) == 1 and "\n\n" in text:
+        return None, *text.split("\n\n", 1)
+    for name in ("qa", "fuse", "distill"):
+        if match := _question(name).fullmatch(text):
+            return name, None, " ".join(match.groups())
+    return None, None, text
 
 
 class FakeGenerator:
@@ -36,13 +57,17 @@ class FakeGenerator:
 
     @property
     def captions(self):
-        return [request.messages[-1].content.partition("\n\n")[2] for request in self.requests]
+        return [understand(request)[2] for request in self.requests]
 
     def describe(self):
         return "a fake model"
 
-    def render(self, messages):
-        return "".join(f"<{message.role}>{message.content}" for message in messages)
+    def render(self, request):
+        return "".join(f"<{message.role}>{message.content}" for message in request.messages)
+
+    def fits(self, request, max_prompt_tokens):
+        """A word is a token."""
+        return len(self.render(request).split()) <= (max_prompt_tokens or 8192)
 
     def submit(self, key, request):
         assert key not in self.queue
@@ -61,8 +86,12 @@ class FakeGenerator:
             del self.queue[key]
 
     def _answer(self, key, request):
-        prompt, _, caption = request.messages[-1].content.partition("\n\n")
-        text = rewritten(caption, prompt) + (f" ({request.seed})" if request.temperature else "")
+        recipe, prompt, caption = understand(request)
+        text = rewritten(caption, prompt)
+        if request.temperature:
+            text = text.replace("It has", f"{('This', 'That', 'It also')[request.seed % 3]} has", 1)
+        if recipe == "qa":
+            text = f"Q: What is in it?\nA: {text}"
         if "HUGE" in caption:
             return Completion(key, "", "too_long", detail="the prompt has 9000 tokens")
         if "FAULT" in caption:
@@ -71,7 +100,7 @@ class FakeGenerator:
             return Completion(key, " \n", "stop")
         if "RAMBLE" in caption and request.max_new_tokens < 1000:
             return Completion(key, text, "length", new_tokens=request.max_new_tokens)
-        if "PICKY" in caption and prompt != DEFAULT_PROMPT:
+        if "PICKY" in caption and prompt is not None:
             return Completion(key, "", "stop")
         return Completion(key, f" {text}\n", "stop")
 
@@ -165,7 +194,7 @@ class Folder:
     def column(self, field=FIELD, name="a.json"):
         return {key: row[field] for key, row in self.read(name).items() if field in row}
 
-    def expected(self, prompt=DEFAULT_PROMPT, name="a.json"):
+    def expected(self, prompt=None, name="a.json"):
         return {key: rewritten(caption, prompt) for key, caption in self.column(SOURCE, name).items()}
 
     def edit(self, key, field, value, name="a.json"):

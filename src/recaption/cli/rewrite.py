@@ -4,10 +4,9 @@ import argparse
 import logging
 from contextlib import closing
 
-from recaption.cli import flags
+from recaption.cli import flags, recipe_flags
 from recaption.cli.console import ProgressDisplay, counts, duration, outdated, plural, rate
 from recaption.engine.args import EngineArgs
-from recaption.rewrite.recipe import DEFAULT_MAX_NEW_TOKENS
 from recaption.shards.listing import DataSet, find_shards, first_of
 from recaption.shards.shard import Shard
 from recaption.worker.job import Job
@@ -26,16 +25,8 @@ def add_flags(parser: flags.Parser) -> None:
         "--caption_key", "the source field (default: %(default)s)", default=DEFAULT_CAPTION_KEY, **field
     )
     parser.flag("--output_key", "the field to write (default: the model's name)", **field)
-    parser.flag("--prompt", "the instruction (default: one sentence of at most 30 words)", metavar="TEXT")
-    parser.flag(
-        "--max-new-tokens",
-        "an answer that needs more is cut off, and fails (default: %(default)s)",
-        type=count,
-        default=DEFAULT_MAX_NEW_TOKENS,
-        metavar="N",
-    )
-    parser.flag("--temperature", "above 0, sample with --seed (default: greedy)", type=float, default=0.0)
-    parser.switch("--no-checks", "keep any answer that is not empty")
+    recipe_flags.add_recipe_flags(parser)
+    recipe_flags.add_decoding_flags(parser)
     parser.switch("--overwrite", "redo the rows that were not made with these settings")
     parser.switch("--retry-failed", "give each failed row one more attempt")
     parser.max_failed_flag()
@@ -76,9 +67,9 @@ def _options(args: argparse.Namespace) -> Options:
         caption_key=args.caption_key,
         output_key=args.output_key,
         prompt=args.prompt,
-        max_new_tokens=args.max_new_tokens,
-        temperature=args.temperature or 0.0,  # Not -0.0, which would be stored as another setting.
-        checks=not args.no_checks,
+        recipe=args.recipe,
+        recipe_options=recipe_flags.recipe_options(args),
+        max_attempts=args.max_attempts,
         overwrite=args.overwrite,
         retry_failed=args.retry_failed,
         keep_backup=args.keep_backup,

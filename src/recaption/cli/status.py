@@ -107,7 +107,7 @@ def _print_shards(report: Report) -> None:
 def _describe(each: Run) -> str:
     kinds = {"overwrite": each.overwrite, "failed rows only": each.retry_only, "undone": each.undone}
     notes = "".join(f" ({kind})" for kind, applies in kinds.items() if applies)
-    task = each.settings.recipe or repr(each.settings.prompt[:40])
+    task = each.settings.recipe
     return f"Run {each.number}{notes}: {each.started}, {each.model_name}, {each.settings.precision}, {task}"
 
 

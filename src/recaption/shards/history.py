@@ -1,59 +1,16 @@
 """A field's settings, for the whole data set, and the runs that have written it."""
 
-import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from functools import cached_property
 from pathlib import Path
 
 from recaption.errors import InputError
 from recaption.shards import disk, stored
+from recaption.shards.settings import Settings
 
 _LOCK_SECONDS = 60
-_EXCERPT = 50
-
-
-@dataclass(frozen=True)
-class Settings:
-    """All that decides a row's caption, besides its source."""
-
-    model: str  # A fingerprint of its files.
-    precision: str
-    source_field: str
-    recipe: str | None = field(compare=False)  # The name of a built-in one. Only its text counts.
-    prompt: str
-    max_new_tokens: int
-    temperature: float
-    seed: int | None  # None when greedy.
-    checks: bool
-
-    @cached_property
-    def id(self) -> str:
-        # Leaving out None lets a later release add an optional setting without changing any id.
-        given = {
-            name: value for name, value in asdict(replace(self, recipe=None)).items() if value is not None
-        }
-        return stored.digest(json.dumps(given, sort_keys=True))[:12]
-
-    def differences(self, new: "Settings", model_name: str) -> str:
-        """What differs, in terms of the flags that set it."""
-        pairs = {
-            "--precision": (self.precision, new.precision),
-            "--caption_key": (self.source_field, new.source_field),
-            "--prompt": _where_they_differ(self.prompt, new.prompt),
-            "--max-new-tokens": (self.max_new_tokens, new.max_new_tokens),
-            "--temperature": (self.temperature, new.temperature),
-            "--seed": (self.seed, new.seed),
-            "--no-checks": (not self.checks, not new.checks),
-        }
-        found = [f"--model was {model_name!r}, with other files"] if self.model != new.model else []
-        for flag, (was, now) in pairs.items():
-            if was != now and None not in (was, now):
-                found.append(f"{flag} was {was!r}, is now {now!r}")
-        return "; ".join(found)
 
 
 @dataclass(frozen=True)
@@ -99,7 +56,7 @@ class History:
         present = self.settings
         if present is None or present == settings or overwrite:
             return False
-        if retry_failed and present.source_field == settings.source_field:
+        if retry_failed and present.sources == settings.sources:
             return True
         model_name = next(run.model_name for run in reversed(self.runs) if run.settings == present)
         differences = present.differences(settings, model_name)
@@ -153,13 +110,6 @@ class History:
                 self.runs = [
                     Run(**run | {"settings": Settings(**run["settings"])}) for run in content["runs"]
                 ]
-
-
-def _where_they_differ(*texts: str) -> tuple[str, ...]:
-    same = len(os.path.commonprefix(texts))  # noqa: RUF071
-    start = 0 if same < _EXCERPT else same - _EXCERPT // 2
-    end = start + _EXCERPT
-    return tuple(("..." if start else "") + text[start:end] + ("..." if text[end:] else "") for text in texts)
 
 
 def _settings_folder(folder: Path) -> Path:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from recaption.errors import InputError
-from recaption.rewrite.checks import check_source
-from recaption.rewrite.recipe import DEFAULT_MAX_NEW_TOKENS, DEFAULT_PROMPT, Recipe
+from recaption.rewrite.checks import Failure
+from recaption.rewrite.recipe_file import load_recipe
 from recaption.shards.errors import ShardError
 from recaption.shards.json_document import detect_encoding
 from recaption.shards.listing import find_shards
@@ -40,7 +40,7 @@ def read_text(path: Path) -> str:
 def read_questions(path: Path, caption_key: str) -> Iterator[str]:
     """The rewrite job's own prompts, for captions taken in turn from shards across the data set."""
     shards, fields = find_shards(path).shards, Counter[str]()
-    by_shard = []
+    recipe, by_shard = load_recipe(), []
     for shard in shards[:: -(-len(shards) // _SHARDS_SAMPLED)]:
         try:
             document = shard.read().document
@@ -48,10 +48,16 @@ def read_questions(path: Path, caption_key: str) -> Iterator[str]:
             raise InputError(f"{shard.name}: {error}") from error
         rows = [document.fields(key) for key in itertools.islice(document.rows, _ROWS_SAMPLED)]
         fields.update(field for row in rows for field in row)
-        by_shard.append([str(row[caption_key]) for row in rows if not check_source(row.get(caption_key))])
+        by_shard.append(
+            [
+                str(row[caption_key])
+                for row in rows
+                if not isinstance(recipe.read(row.get(caption_key)), Failure)
+            ]
+        )
     if not any(by_shard):
         there = ", ".join(repr(field) for field, _ in fields.most_common(20)) or "none"
         raise InputError(f"no row has a caption in field {caption_key!r}; the fields are: {there}")
-    recipe = Recipe(DEFAULT_PROMPT, DEFAULT_MAX_NEW_TOKENS, temperature=0, seed=0)
     captions = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_shard)))
-    return (recipe.messages(caption)[-1].content for caption in captions)
+    chats = (recipe.messages({recipe.fields[0].name: caption}) for caption in captions)
+    return ("\n\n".join(each.content for each in (*chat[:-1][:1], chat[-1])) for chat in chats)

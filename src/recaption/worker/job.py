@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from recaption.rewrite import Result
-from recaption.rewrite.checks import check_source
+from recaption.rewrite.checks import Failure
 from recaption.shards.document import ABSENT
 from recaption.shards.errors import LockedError, ShardError
 from recaption.shards.history import Run
@@ -125,7 +125,7 @@ class Job:
                 self._commit(writer)
                 return
             # The model first: if it cannot load, no settings are fixed and no backup is left behind.
-            if any(check_source(task.source) is None for task in tasks):
+            if any(not isinstance(self._rewriter.recipe.read(task.source), Failure) for task in tasks):
                 with self._stop.interruptible():
                     self._rewriter.load()
             opened = _OpenShard(writer, self._join_run(), len(tasks), any(task.attempts for task in tasks))
@@ -172,7 +172,7 @@ class Job:
                 settings=shard.run.settings.id,
                 source=value_hash(task.source),
                 replaces=task.replaces,
-                attempts=task.attempts + 1,
+                attempts=result.attempts or task.attempts + 1,
                 text=result.text,
                 reason=result.reason,
                 detail=result.detail,

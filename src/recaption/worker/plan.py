@@ -2,21 +2,25 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from recaption.conv_templates import get_model_name_from_path
 from recaption.engine.args import EngineArgs
 from recaption.engine.identity import identify_model
 from recaption.errors import InputError
-from recaption.rewrite import Rewriter, recipe
+from recaption.rewrite import Recipe, Rewriter
+from recaption.rewrite.recipe_file import choose_recipe, parse_recipe
+from recaption.rewrite.rewriter import DEFAULT_MAX_ATTEMPTS
 from recaption.shards import disk
 from recaption.shards.disk import Stamp
 from recaption.shards.errors import ShardError
-from recaption.shards.history import History, Settings
+from recaption.shards.history import History
 from recaption.shards.records import Goal
+from recaption.shards.settings import Settings
 from recaption.shards.shard import Shard, former_names
 
 DEFAULT_CAPTION_KEY = "VILA1.5-13b-qserve-w8a8"
@@ -28,10 +32,10 @@ class Options:
     engine: EngineArgs
     caption_key: str = DEFAULT_CAPTION_KEY
     output_key: str | None = None
+    recipe: str | None = None
     prompt: str | None = None
-    max_new_tokens: int = recipe.DEFAULT_MAX_NEW_TOKENS
-    temperature: float = 0.0
-    checks: bool = True
+    recipe_options: Mapping[str, Any] = field(default_factory=dict)
+    max_attempts: int = DEFAULT_MAX_ATTEMPTS
     overwrite: bool = False
     retry_failed: bool = False
     keep_backup: bool = False
@@ -50,16 +54,9 @@ class Plan:
 def make_plan(shards: Sequence[Shard], options: Options) -> Plan:
     """Raise InputError if the options cannot work on these shards of one folder. Writes nothing."""
     history = History(shards[0].path.parent, _output_field(options))
-    settings = _settings(options, history.settings)
+    recipe, settings = _settings(options, history.settings)
     goal = Goal(history.field, options.caption_key, settings.id, options.overwrite)
-    rewriter = Rewriter(
-        options.engine,
-        prompt=settings.prompt,
-        max_new_tokens=options.max_new_tokens,
-        temperature=options.temperature,
-        seed=options.engine.seed,
-        checks=options.checks,
-    )
+    rewriter = Rewriter(options.engine, recipe=recipe, max_attempts=options.max_attempts)
     _require_source_field(shards, goal)
     if goal.in_place:
         _refuse_renamed(shards, goal.field)
@@ -79,25 +76,23 @@ def _output_field(options: Options) -> str:
     return name
 
 
-def _settings(options: Options, stored: Settings | None) -> Settings:
+def _settings(options: Options, stored: Settings | None) -> tuple[Recipe, Settings]:
     model = identify_model(options.engine)
-    settings = Settings(
-        model=model.fingerprint,
-        precision=model.precision,
-        source_field=options.caption_key,
-        recipe=recipe.DEFAULT_RECIPE if options.prompt is None else None,
-        prompt=recipe.DEFAULT_PROMPT if options.prompt is None else options.prompt,
-        max_new_tokens=options.max_new_tokens,
-        temperature=options.temperature,
-        seed=options.engine.seed if options.temperature else None,
-        checks=options.checks,
-    )
-    if stored and settings.recipe and settings.recipe == stored.recipe:
-        # An upgrade may have reworded the recipe. Only a run that starts afresh takes the new wording.
-        as_stored = replace(settings, prompt=stored.prompt)
-        if as_stored == stored or not options.overwrite:
+
+    def of(plain: Recipe) -> tuple[Recipe, Settings]:
+        recipe = plain.with_options(**options.recipe_options)
+        sources = {recipe.fields[0].name: options.caption_key}
+        about = recipe.name, recipe.built_in, recipe.text, recipe.answer != "text"
+        return recipe, Settings(
+            model.fingerprint, model.precision, sources, recipe.digest, recipe.options, *about
+        )
+
+    recipe = choose_recipe(options.recipe, options.prompt)
+    if stored and stored.built_in and recipe.built_in and stored.recipe == recipe.name:
+        as_stored = of(replace(parse_recipe(stored.text, stored.recipe), built_in=True))
+        if as_stored[1] == stored or not options.overwrite:
             return as_stored
-    return settings
+    return of(recipe)
 
 
 def _refuse_renamed(shards: Sequence[Shard], field: str) -> None:

@@ -8,7 +8,7 @@ from itertools import islice
 
 from recaption.errors import InputError
 from recaption.rewrite import Result
-from recaption.rewrite.checks import check_source
+from recaption.rewrite.checks import Failure
 from recaption.shards.errors import ShardError
 from recaption.worker.plan import Plan
 from recaption.worker.status import read_ledger, survey
@@ -48,7 +48,7 @@ def _usable_rows(plan: Plan) -> Iterator[tuple[str, str]]:
         try:
             ledger, _ = read_ledger(shard, plan.goal)
             for key in ledger.document.rows:
-                if check_source(source := ledger.task(key).source) is None:
+                if not isinstance(plan.rewriter.recipe.read(source := ledger.task(key).source), Failure):
                     yield f"{shard.name} {key!r}", str(source)
         except ShardError as error:
             logger.error("%s: %s", shard.name, error)
