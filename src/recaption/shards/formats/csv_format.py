@@ -1,6 +1,8 @@
 """CSV and TSV. Cells keep their spelling, so all that is not edited is written back byte for byte."""
 
 import codecs
+import functools
+import io
 import itertools
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
@@ -41,33 +43,24 @@ class CsvFormat:
         drop_column: bool = False,
     ) -> Written:
         source, table = self._open(file, view, output_field)
-        layout, adding = table.layout, table.new_column is not None
-        column = table.width if (found := table.column(output_field)) is None else found
-        width = table.width + adding
+        delimiter = table.layout.delimiter
         sink, written = Sink(out, source), Written()
         sink.write(BOM * source.head[:4].decode(source.encoding, "replace").startswith(BOM))
-        for record in _records(source, table):
-            cells, fault = record.cells, None
-            if record.line < layout.header_line or cells == [""]:
-                sink.write(layout.delimiter.join(cells) + record.ending)
-                continue
-            if record.line == layout.header_line:
-                cells.extend([table.spell(output_field, cells)] * adding)
-            else:
-                row = CsvRow(record, table)
-                if not is_blank(cells):
-                    edit(row)
-                written.escaped += row.escaped and not drop_column
-                fault = row.fault
-            if drop_column and len(cells) > (width if fault else column):
-                del cells[column]
-            elif sink.encoding == WINDOWS_1252 and not fault and not _fits(cells[column : column + 1]):
+        digest, doubtful = 0, False
+        for record in _edited(_records(source, table), table, output_field, edit, drop_column, written):
+            line = delimiter.join(record.cells)
+            if sink.encoding == WINDOWS_1252 and not (has_surrogates(line) or can_encode(line, WINDOWS_1252)):
                 sink.switch_to_utf8()
                 written.notes.append(
-                    "written as UTF-8 with a byte-order mark: Windows-1252 cannot hold the new text"
+                    "written as UTF-8 with a byte-order mark: Windows-1252 lacks a new character"
                 )
-            sink.write(layout.delimiter.join(cells) + record.ending)
+            sink.write(line + record.ending)
+            digest = _with_record(digest, record)
+            doubtful = doubtful or bool(record.fault) or (delimiter == "\t" and '"' in line)
         sink.finish()
+        if doubtful:
+            width = table.width + (table.new_column is not None) - drop_column
+            _refuse_if_misread(out, sink.encoding, delimiter, width, digest)
         return written
 
     def _open(self, file: BinaryIO, view: View, output_field: str | None) -> tuple[Source, Table]:
@@ -93,5 +86,40 @@ def _records(source: Source, table: Table) -> Iterator[Record]:
     return iter(Splitter(_lines(source), table.layout.delimiter, table.width))
 
 
-def _fits(cells: list[str]) -> bool:
-    return all(can_encode(cell, WINDOWS_1252) or has_surrogates(cell) for cell in cells)
+def _edited(
+    records: Iterator[Record],
+    table: Table,
+    output_field: str,
+    edit: Callable[[Row], None],
+    drop_column: bool,
+    written: Written,
+) -> Iterator[Record]:
+    header_line, adding = table.layout.header_line, table.new_column is not None
+    column = table.width if (found := table.column(output_field)) is None else found
+    for record in records:
+        cells, fault = record.cells, None
+        if record.line >= header_line and cells != [""]:
+            if record.line > header_line:
+                row = CsvRow(record, table)
+                if not is_blank(cells):
+                    edit(row)
+                written.escaped += row.escaped and not drop_column
+                fault = row.fault
+            elif adding:
+                cells.append(table.spell(output_field, cells))
+            if drop_column and len(cells) > (table.width + adding if fault else column):
+                del cells[column]
+        yield record
+
+
+def _with_record(digest: int, record: Record) -> int:
+    return hash((digest, *record.cells)) if any(record.cells) else digest
+
+
+def _refuse_if_misread(out: BinaryIO, encoding: str, delimiter: str, width: int, digest: int) -> None:
+    """A stray quote may pair up with one that we wrote or moved, and the rows would then shift."""
+    copy = Source(out)
+    copy.encoding = encoding
+    if functools.reduce(_with_record, Splitter(_lines(copy), delimiter, width), 0) != digest:
+        raise ShardError("its stray quotes would join rows once the captions are in: close or remove them")
+    out.seek(0, io.SEEK_END)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from recaption.shards.errors import BrokenShardError, ShardError
 from recaption.shards.formats.csv_text import Record, Splitter, is_blank, is_quoted, unquoted
-from recaption.shards.formats.streams import CHUNK
 
-_DELIMITERS = (",", "\t", ";", "|")
+_DELIMITERS = (",", ";", "|", "\t")
 _SAMPLE_LINES = 500
+_SAMPLE_SIZE = 1 << 20
 _HEADER_WITHIN = 50  # records that are not blank
 _DECLARATION = re.compile(r'"?sep=([^"\r\n])"?[,;\t|]*[\r\n]', re.IGNORECASE)
 _DATA = re.compile(r"[-+]?[\d.,]*\d|\w+://.*|.*\.(jpe?g|png|webp|gif|mp4)|(\S+\s+){5}.*", re.I | re.S)
@@ -22,6 +22,8 @@ class Layout:
     delimiter: str
     header_line: int
     names: tuple[str, ...]
+    spaced: bool
+    """Whether a space follows each delimiter."""
     quotes_all_text: bool
     quotes_quotes: bool
     """Whether a cell is quoted for having a quote in it. Only tab-separated files may not."""
@@ -66,7 +68,10 @@ def find_layout(lines: Iterable[str], usual_delimiter: str, fields: Sequence[str
     readings = [reading for delimiter in delimiters if (reading := _read(sample, delimiter, wanted))]
     if not readings or not "".join(sample).strip():
         raise BrokenShardError("it has no header" if sample else "the file is empty")
-    best, *others = sorted(readings, key=lambda reading: reading.score, reverse=True)
+    # Tabs forgive bad quotes, which is no reason to give a file of one column tabs.
+    first, *rest = readings
+    rest = [reading for reading in rest if reading.delimiter != "\t" or len(reading.header.cells) > 1]
+    best, *others = sorted([first, *rest], key=lambda reading: reading.score, reverse=True)
     names = _names(best.header)
     if others and others[0].score == best.score and len(names) > 1 and best.delimiter != "\t":
         raise ShardError(
@@ -77,13 +82,15 @@ def find_layout(lines: Iterable[str], usual_delimiter: str, fields: Sequence[str
         raise ShardError(
             f"it has no header: line {best.header.line} looks like data; name the columns above it"
         )
-    with_quotes = [cell for row in (best.header, *best.rows) for cell in row.cells if '"' in cell]
+    records = Splitter(sample, best.delimiter, len(names))
+    with_quotes = [cell for record in records for cell in record.cells if '"' in cell]
     stray = sum(not is_quoted(cell) for cell in with_quotes)
     tabs = best.delimiter == "\t"
     return Layout(
         best.delimiter,
         best.header.line,
         names,
+        spaced=len(names) > 1 and best.header.cells[1].startswith(" "),
         quotes_all_text=all(is_quoted(cell) for cell in best.header.cells if cell),
         quotes_quotes=not tabs or len(with_quotes) > 2 * stray,
         never_quotes=tabs and len(with_quotes) < 2 * stray,
@@ -95,7 +102,7 @@ def _sample(lines: Iterable[str]) -> list[str]:
     for line in itertools.islice(lines, _SAMPLE_LINES):
         sample.append(line)
         size += len(line)
-        if size > 4 * CHUNK:
+        if size > _SAMPLE_SIZE:
             break
     return sample
 

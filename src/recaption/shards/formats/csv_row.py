@@ -33,13 +33,13 @@ class Table:
             self._columns[name] = self.layout.column(name)
         return self._columns[name]
 
-    def spell(self, text: str, neighbours: Iterable[str]) -> str:
+    def spell(self, text: str, neighbours: Iterable[str], short_row: bool = False) -> str:
         layout = self.layout
         if layout.never_quotes:
             text = _BREAKS.sub(" ", text)
             return quoted(text) if is_quoted(text) else text
-        if layout.delimiter == "\t" and ("\n" in text or "\r" in text):
-            text = text.replace("\t", " ")  # With both, the cell could be read as two unquoted rows.
+        if layout.delimiter == "\t" and (short_row or "\n" in text or "\r" in text):
+            text = text.replace("\t", " ")  # Or the record could be taken for full, unquoted rows.
         if layout.quotes_all_text or self._needs_quotes.search(text):
             return quoted(text)
         needless = (is_quoted(cell) and not self._needs_quotes.search(unquoted(cell)) for cell in neighbours)
@@ -74,7 +74,8 @@ class CsvRow:
         index = self._table.column(path)
         if self.fault or index is None or index >= len(self._cells):
             return ABSENT
-        return unquoted(self._cells[index]) or ABSENT
+        spelling = self._cells[index]
+        return unquoted(spelling.lstrip(" ") if self._table.layout.spaced else spelling) or ABSENT
 
     def cell(self, path: str) -> Cell | None:
         index = self._table.column(path)
@@ -105,8 +106,10 @@ class CsvRow:
         else:
             text = without_surrogates(as_text(value))
             self.escaped = text.startswith(_FORMULA_STARTS)
-            spelling = self._table.spell("'" * self.escaped + text, cells[:index])
-        cells.extend([""] * (index + 1 - len(cells)))
+            short_row = index < len(cells) < self._table.width
+            spelling = self._table.spell("'" * self.escaped + text, cells[:index], short_row)
+        if index >= len(cells):
+            cells.extend([""] * (max(index + 1, self._table.width) - len(cells)))
         cells[index] = spelling
 
     def _restored(self, cell: Cell) -> str:

@@ -130,7 +130,7 @@ class Source:
         """Reach the limit at zlib's speed, not at that of parsing millions of lines."""
         window = _Window(self._file, self._size)
         stream = _Gunzipped(window)
-        while window.position <= limits.GZIP_ALLOWANCE // limits.MAX_GZIP_RATIO and stream.read(CHUNK):
+        while window.position <= 2 * limits.GZIP_ALLOWANCE // limits.MAX_GZIP_RATIO and stream.read(CHUNK):
             pass
 
 
