@@ -1,0 +1,120 @@
+import errno
+import gzip
+import io
+import lzma
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+
+from recaption.shards.errors import BrokenShardError, ShardError
+from recaption.shards.formats import limits, streams
+from recaption.shards.formats.base import View
+from recaption.shards.formats.encodings import decode_text
+from recaption.shards.formats.registry import format_name, get_format
+from tests.shards.formats.helpers import column, read, write
+
+SAMPLES = {
+    "json": b'[{"caption": "a"}, {"caption": "b"}]',
+    "jsonl": b'{"caption": "a"}\n{"caption": "b"}\n',
+    "csv": b"id,caption\n1,a\n2,b\n",
+    "tsv": b"id\tcaption\n1\ta\n2\tb\n",
+}
+text_formats = pytest.mark.parametrize("name", SAMPLES)
+
+
+def test_a_format_is_known_by_its_ending_in_any_case():
+    names = ["a.JSON", "a.ndjson.gz", "a.b.Csv.GZ", "a.tsv", "a.pq", "a.json.backup", "a.parquet.gz", "json"]
+    assert list(map(format_name, names)) == ["json", "jsonl", "csv", "tsv", "parquet", None, None, None]
+
+
+def test_text_formats_do_not_load_pyarrow():
+    code = "import sys, recaption.shards.formats.registry as r; r.get_format('json'); r.get_format('csv');"
+    subprocess.run([sys.executable, "-c", code + "sys.exit('pyarrow' in sys.modules)"], check=True)
+
+
+@text_formats
+def test_gzip_is_known_by_content_and_written_back_without_a_time(name):
+    plain = SAMPLES[name]
+    data = gzip.compress(plain[:15]) + gzip.compress(plain[15:])
+    assert column(name, data) == ["a", "b"]
+    edited = write(name, data, "x")
+    assert gzip.decompress(edited) == write(name, plain, "x")
+    assert edited[3:8] == bytes(5)
+
+
+@text_formats
+def test_damaged_gzip_is_broken(name):
+    data = gzip.compress(SAMPLES[name])
+    for damaged in (*(data[:length] for length in range(2, len(data))), data[:-8] + bytes(8), data + b"junk"):
+        with pytest.raises(BrokenShardError, match="gzip"):
+            read(name, damaged)
+
+
+def test_a_gzip_bomb_is_refused_before_its_first_row():
+    bomb = gzip.compress(b"{}\n" * (1 << 20)) * 100
+    with pytest.raises(ShardError, match="expands more than 500 times"):
+        next(get_format("jsonl").read(io.BytesIO(bomb), View()))
+
+
+@text_formats
+def test_an_endless_record_is_refused_without_being_held(name, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_RECORD", 100_000)
+    data = SAMPLES[name][:14] + b"a" * 20_000_000
+    tracemalloc.start()
+    with pytest.raises(ShardError, match="limit of 100,000 characters"):
+        read(name, data)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 4_000_000
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row", "end", "records"),
+    [
+        ("jsonl", b"", b'{"caption": "%b"}\n', b"", None),
+        ("json", b"[", b'{"caption": "%b"},', b"{}]", None),
+        ("json", b'{"data": {"clips": [', b'{"caption": "%b"},', b"{}]}}", "data.clips"),
+        ("csv", b"id,caption\n", b'1,"%b"\n', b"", None),
+    ],
+)
+def test_a_copy_holds_little_of_the_file(name, start, row, end, records, tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "CHUNK", 1 << 14)
+    data = start + row % (b"a" * 5000) * 4000 + end
+    with (tmp_path / "out").open("w+b") as out:
+        copy = get_format(name).copy
+        tracemalloc.start()
+        copy(io.BytesIO(data), out, View(records), "new", lambda row: row.put("new", "x"))
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert out.tell() > len(data) > 2 * peak
+
+
+@pytest.mark.parametrize("name", [*SAMPLES, "parquet"])
+def test_a_failing_disk_is_not_a_broken_shard(name):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            raise OSError(errno.EIO, "Input/output error")
+
+    with pytest.raises(OSError, match="Input/output error"):
+        list(get_format(name).read(Failing(bytes(100)), View()))
+
+
+def test_another_compression_is_named():
+    with pytest.raises(ShardError, match="compressed with xz"):
+        read("jsonl", lzma.compress(SAMPLES["jsonl"]))
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_small_text_is_written_back_in_its_dialect(encoding, newline):
+    def save(text, encoding):
+        return f"{text}\n".replace("\n", newline).encode(encoding)
+
+    text, dialect = decode_text(save("A café.\nAt night.", encoding))
+    assert text == "A café.\nAt night."
+    assert dialect.encode("€\n5") == save("€\n5", encoding)
+    assert dialect.encode("🐕") == save("🐕", "utf-8-sig" if encoding == "cp1252" else encoding)
