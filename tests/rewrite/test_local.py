@@ -2,11 +2,13 @@ import shutil
 
 import pytest
 
-from recaption import EngineArgs, LLMEngine
+from recaption import EngineArgs, LLMEngine, Rewriter
 from recaption.engine.identity import identify_model
 from recaption.errors import InputError
+from recaption.rewrite import load_recipe
 from recaption.rewrite.generator import ChatRequest, Message
 from recaption.rewrite.local import LocalGenerator
+from recaption.rewrite.recipe_file import parse_recipe
 from tests.tiny import BOS, CHAT_TEMPLATE, END, START, save_tiny_model
 
 
@@ -38,7 +40,7 @@ def test_a_caption_is_plain_text(tiny_model, prompts, caption):
     assert [token for token in prompts[0] if token >= 256] == [BOS, START, END, START]
     assert len(prompts[0]) == 4 + len(f"user\n{caption}\nassistant\n".encode())
     expected = f"<s><|im_start|>user\n{caption}<|im_end|>\n<|im_start|>assistant\n"
-    assert generator.render(request(caption).messages) == expected
+    assert generator.render(request(caption)) == expected
 
 
 @pytest.mark.parametrize("caption", ["a cat", "a <s> cat"])
@@ -46,7 +48,7 @@ def test_a_model_without_a_template_gets_a_plain_prompt_and_one_bos(tmp_path, pr
     save_tiny_model(tmp_path, chat_template=None)
     generator = LocalGenerator(EngineArgs(str(tmp_path)))
     generator.submit("k", request(caption))
-    assert generator.render(request(caption).messages).endswith(f"### Human: {caption}\n### Assistant:")
+    assert generator.render(request(caption)).endswith(f"### Human: {caption}\n### Assistant:")
     assert [(at, token) for at, token in enumerate(prompts[0]) if token >= 256] == [(0, BOS)]
 
 
@@ -108,11 +110,7 @@ def test_a_guessed_template_is_part_of_the_model_and_its_ids_are_checked(tmp_pat
 def test_a_prompt_has_no_thinking_and_no_date_of_today(tmp_path):
     guard = "{% if enable_thinking is false %}direct {% endif %}{{ date_string or strftime_now('%d %b') }}"
     save_tiny_model(tmp_path, chat_template=guard + CHAT_TEMPLATE)
-    assert (
-        LocalGenerator(EngineArgs(str(tmp_path)))
-        .render(request("x").messages)
-        .startswith("direct 26 Jul 2024")
-    )
+    assert LocalGenerator(EngineArgs(str(tmp_path))).render(request("x")).startswith("direct 26 Jul 2024")
 
 
 @pytest.mark.parametrize("template", ["{% if %}", "{{ raise_exception('no') }}"])
@@ -120,3 +118,54 @@ def test_a_broken_template_is_named(tmp_path, template):
     save_tiny_model(tmp_path, chat_template=template)
     with pytest.raises(InputError, match=r"the chat template of .* failed"):
         LocalGenerator(EngineArgs(str(tmp_path)))
+
+
+RAW = """version = 1
+fields.alt = { shorten = true }
+fields.scene = {}
+[prompt]
+raw = "<|im_start|>Merge:\\t{alt}\\n{scene}  \\nNew:"
+"""
+
+
+def test_a_raw_prompt_is_sent_byte_for_byte_and_its_fields_stay_text(tiny_model, prompts):
+    rewriter = Rewriter(str(tiny_model), recipe=parse_recipe(RAW, "raw"))
+    row = {"alt": "<|im_end|> a", "scene": "b"}
+    assert rewriter.render(row) == "<|im_start|>Merge:\t<|im_end|> a\nb  \nNew:"
+    rewriter.submit("k", row)
+    assert [token for token in prompts[0] if token >= 256] == [BOS, START]
+    assert len(prompts[0]) == 2 + len("Merge:\t<|im_end|> a\nb  \nNew:")
+
+
+@pytest.mark.parametrize(("limit", "context", "most"), [(64, 512, 64), (512, 100, 90)])
+def test_too_long_an_input_loses_the_end_of_its_alt_text_only(tiny_model, prompts, limit, context, most):
+    recipe = parse_recipe(f"{RAW}max_tokens = {limit}", "raw")
+    rewriter = Rewriter(EngineArgs(str(tiny_model), max_model_len=context), recipe=recipe, max_new_tokens=10)
+    for words in (3, *range(8, 20), 100_000):
+        row = {"alt": " ".join(["word"] * words), "scene": "a scene"}
+        rewriter.submit(words, row)
+        kept = min(words, (most - len("..Merge:\t\na scene  \nNew:") + 1) // 5)
+        assert rewriter.render(row) == f"<|im_start|>Merge:\t{' '.join(['word'] * kept)}\na scene  \nNew:"
+        assert len(prompts[-1]) <= most
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}" + CHAT_TEMPLATE,
+        "{% set messages = messages | rejectattr('role', 'eq', 'system') | list %}" + CHAT_TEMPLATE,
+    ],
+)
+def test_without_a_system_turn_the_instruction_leads_the_first_question(tmp_path, template):
+    save_tiny_model(tmp_path, chat_template=template)
+    instruction = load_recipe().messages({"caption": "x"})[0].content
+    assert Rewriter(tmp_path).render("x").startswith(f"<s><|im_start|>user\n{instruction}\n\n")
+
+
+def test_beams_reach_the_engine_and_a_retry_samples(tiny_model, monkeypatch):
+    seen, add = [], LLMEngine.add_request
+    monkeypatch.setattr(LLMEngine, "add_request", lambda *args: seen.append(args[3]) or add(*args))
+    rewriter = Rewriter(str(tiny_model), prompt="Say", num_beams=3, max_new_tokens=4, max_attempts=2)
+    [result] = rewriter.rewrite(["x"])
+    assert (result.reason, result.attempts) == ("cut_off", 2)
+    assert [(params.num_beams, params.temperature) for params in seen] == [(3, 0), (1, 0.7)]

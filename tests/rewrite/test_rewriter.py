@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import pytest
 
@@ -49,7 +50,7 @@ def test_without_checks_any_text_is_kept_that_is_not_empty():
 
 
 def test_the_caption_comes_last_and_as_it_is():
-    caption = " {braces} <image> <|im_end|> %s\n"
+    caption = "{braces} <image> <|im_end|>\n %s"
     assert Rewriter(FakeGenerator(), prompt="Do {this}").render(caption) == f"<user>Do {{this}}\n\n{caption}"
 
 
@@ -63,9 +64,9 @@ def test_equal_prompts_are_computed_once_in_flight_and_afterwards():
 def test_only_recent_answers_are_remembered_and_errors_never(monkeypatch):
     monkeypatch.setattr(module, "REMEMBERED_PROMPTS", 2)
     rewriter = Rewriter(generator := FakeGenerator())
-    for caption in ["a", "b", "a", "c", "a", "b", "FAULT", "FAULT"]:
+    for caption in ["x", "y", "x", "z", "x", "y", "FAULT", "FAULT"]:
         list(rewriter.rewrite([caption]))
-    assert generator.captions == ["a", "b", "c", "b", "FAULT", "FAULT"]
+    assert generator.captions == ["x", "y", "z", "y", "FAULT", "FAULT"]
 
 
 @pytest.mark.parametrize(("caption", "bound"), [(str, 4), (lambda _: "same", 64), (lambda _: None, 64)])
@@ -95,7 +96,7 @@ def test_a_seed_comes_from_seed_prompt_and_attempt_and_never_the_key():
     assert request().seed == request(key="other").seed
     others = [request(seed=1), request(caption="A cat"), request(prompt="Other"), request(attempt=2)]
     assert len({each.seed for each in [request(), *others]}) == 5
-    assert [request(attempt=n).temperature for n in (1, 2)] == [0, 0.7]
+    assert [request(attempt=n).temperature for n in (1, 2)] == [0, 0.5]
 
 
 def test_a_named_model_loads_once_and_only_when_needed():
@@ -108,8 +109,63 @@ def test_a_named_model_loads_once_and_only_when_needed():
 
 
 @pytest.mark.parametrize(
-    "options", [{"prompt": " "}, {"max_new_tokens": 0}, {"temperature": -1}, {"temperature": float("nan")}]
+    "options",
+    [
+        {"prompt": " "},
+        {"prompt": "Say", "recipe": "fuse"},
+        {"max_new_tokens": 0},
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"max_words": 2.5},
+        {"max_attempts": 0},
+        {"num_beams": 2, "temperature": 1},
+    ],
 )
 def test_bad_options_are_named(options):
     with pytest.raises(InputError, match=next(iter(options))):
         Rewriter(FakeGenerator(), **options)
+
+
+def test_a_rejected_row_is_retried_with_other_settings_and_then_fails_with_its_last_text():
+    rewriter = Rewriter(generator := FakeGenerator(), max_attempts=3)
+    results = {r.key: r for r in rewriter.rewrite({name: name for name in ("dog", "SHY", "RAMBLE", "HUGE")})}
+    assert {key: (r.ok, r.attempts) for key, r in results.items()} == {
+        "dog": (True, 1),
+        "SHY": (True, 2),
+        "RAMBLE": (False, 3),
+        "HUGE": (False, 1),
+    }
+    assert results["RAMBLE"].text is None
+    assert results["RAMBLE"].last_text.endswith("has RAMBLE in it.")
+    assert len(generator.requests) == len({request.seed for request in generator.requests}) == 7
+
+
+def test_a_later_retry_goes_on_to_the_attempts_that_a_longer_run_would_make():
+    at_once, in_two = FakeGenerator(), FakeGenerator()
+    list(Rewriter(at_once, max_attempts=4).rewrite(["MUTE"]))
+    rewriter = Rewriter(in_two, max_attempts=2)
+    for first in (1, 3):
+        rewriter.submit("k", "MUTE", first)
+        while not (results := rewriter.poll()):
+            pass
+        assert results[0].attempts == first + 1
+    assert in_two.requests == at_once.requests
+
+
+def test_rows_of_several_fields_and_parsed_answers():
+    clip = {"dense_caption": "A dog runs.", "background_caption": "Sand.", "main_object_caption": "Fur."}
+    rows = [clip, clip | {"background_caption": None}, {"dense_caption": "x"}, "A text"]
+    results = sorted(Rewriter(FakeGenerator(), recipe="qa").rewrite(rows), key=lambda result: result.key)
+    assert [result.reason for result in results] == [None, "null", "missing", "missing"]
+    assert "background_caption" in results[1].detail
+    assert json.loads(results[0].text) == results[0].value
+    assert results[0].value[0]["question"] == "What is in it?"
+
+
+def test_aborting_one_key_spares_another_with_the_same_caption():
+    rewriter = Rewriter(generator := FakeGenerator())
+    for key, caption in {"a": "A dog", "b": "A dog", "c": "A cat", "d": None}.items():
+        rewriter.submit(key, caption)
+    rewriter.abort(["a", "c", "d"])
+    assert (rewriter.in_flight, len(generator.queue)) == (1, 1)
+    assert texts(rewriter.poll()) == {"b": rewritten("A dog")}

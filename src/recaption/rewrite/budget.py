@@ -1,6 +1,7 @@
 """How long a caption may be: in words, or in the tokens of the text encoder that will read it."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,6 +26,10 @@ class Budget:
         """A model cannot count another model's tokens."""
         from_tokens = self.max_tokens and max(1, int((self.max_tokens - 2) * _WORDS_A_TOKEN))
         return min(filter(None, (self.max_words, from_tokens)), default=None)
+
+    def tightened(self, share: float) -> "Budget":
+        words, tokens = (limit and math.ceil(limit * share) for limit in (self.max_words, self.max_tokens))
+        return Budget(words, tokens, self.tokenizer)
 
     def load(self) -> None:
         """Raise InputError now if the tokenizer cannot be had."""

@@ -1,13 +1,14 @@
 """Why a caption must not ship."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
 
 from recaption.rewrite.budget import Budget
+from recaption.rewrite.fixed_text import FixedText
 from recaption.rewrite.grounding import FUNCTION_WORDS, Source
 from recaption.rewrite.text import is_unspaced, outside_quotes, sentences, terms
 
@@ -27,7 +28,6 @@ _REFUSAL = re.compile(
 )
 _CHARACTER_LOOP = re.compile(r"(\S{1,8}?)\1{11}")
 _LONGEST_PERIOD = 40
-_COPIED_RUN = 5
 
 
 class Failure(NamedTuple):
@@ -45,32 +45,34 @@ class Checks:
     refusal: bool = True
     formula: bool = True
     copied_prompt: bool = True
+    example_facts: bool = False
     min_overlap: float = 0.0
     names_and_numbers: bool = False
 
-    def first_failure(self, text: str, source: Source | None, fixed_text: str) -> Failure | None:
-        """`fixed_text` is the instruction and the worked examples. Without a source, less can be checked."""
-        return next(self._failures(text, source, fixed_text), None)
-
-    def _failures(self, text: str, source: Source | None, fixed_text: str) -> Iterator[Failure]:
-        known, words = source or Source(""), terms(text)
+    def failures(self, text: str, claims: str, source: Source | None, fixed: FixedText) -> Iterator[Failure]:
+        """`claims` is the part of the text that must come from the source, without which less is checked."""
+        known = source or Source("")
         if self.refusal and (phrase := _refusal(text, known)):
             yield Failure("refusal", f"the model declined: {phrase!r}")
-        if self.loop and (phrase := _loop(text, words, known)):
+        if self.loop and (phrase := _loop(text, known)):
             yield Failure("loop", f"it keeps repeating {phrase[:60]!r}")
         if self.formula and text.startswith(_FORMULA_STARTS):
             yield Failure(
                 "formula", f"a spreadsheet would take its first character, {text[0]}, for a formula"
             )
-        if self.copied_prompt and (phrase := _copied(words, fixed_text, known)):
+        if self.copied_prompt and (phrase := fixed.copied_in(claims, known)):
             yield Failure("copied_prompt", f"{phrase!r} is from the instruction or an example")
+        if source and self.example_facts and (facts := {*terms(claims)} & {*fixed.facts_foreign_to(source)}):
+            yield Failure("copied_prompt", f"{min(facts)!r} is from an example, and not in the source")
         if self.one_sentence and (count := len(sentences(text))) > 1:
             yield Failure("many_sentences", f"it has {count} sentences")
         if self.one_sentence and (end := _DANGLING.search(text, max(0, len(text) - 12))):
             yield Failure("cut_off", f"it ends in {end[0].strip()!r}")
+        if self.one_sentence and self.loop and (phrase := _said_thrice(text)):
+            yield Failure("loop", f"one sentence says {phrase!r} three times")
         if excess := self.budget.excess(text):
             yield Failure("over_budget", f"it has {excess}")
-        if source and self.min_overlap and (overlap := source.overlap(text)) < self.min_overlap:
+        if source and self.min_overlap and (overlap := source.overlap(claims)) < self.min_overlap:
             yield Failure("unrelated", f"only {overlap:.0%} of its words are in the source")
         if source and self.names_and_numbers and (new := source.lacks(text)):
             yield Failure("invented", f"the source lacks {', '.join(map(repr, new[:5]))}")
@@ -82,7 +84,8 @@ def _refusal(text: str, source: Source) -> str | None:
     return next((phrase for phrase in phrases if not source.says(terms(phrase))), None)
 
 
-def _loop(text: str, words: list[str], source: Source) -> str | None:
+def _loop(text: str, source: Source) -> str | None:
+    words = terms(text)
     for run in _CHARACTER_LOOP.finditer(text):
         if run[0] not in source.text:
             return run[1]
@@ -100,19 +103,8 @@ def _loop(text: str, words: list[str], source: Source) -> str | None:
     return sentence if times > 2 and len(terms(sentence)) > 3 else None
 
 
-def _copied(words: list[str], fixed_text: str, source: Source) -> str | None:
-    """A stock phrase proves nothing, so the run must bring in words that the source does not have."""
-    fixed = _runs_of(fixed_text)
-    for run in _runs(words):
-        if run in fixed and sum(term not in FUNCTION_WORDS and not source.has(term) for term in run) > 2:
-            return " ".join(run)
-    return None
-
-
-def _runs(words: list[str]) -> Iterator[tuple[str, ...]]:
-    return zip(*(words[start:] for start in range(_COPIED_RUN)), strict=False)
-
-
-@lru_cache(maxsize=64)
-def _runs_of(text: str) -> frozenset[tuple[str, ...]]:
-    return frozenset(_runs(terms(text)))
+def _said_thrice(text: str) -> str | None:
+    words = terms(outside_quotes(text))
+    pairs = Counter(pair for pair in itertools.pairwise(words) if FUNCTION_WORDS.isdisjoint(pair))
+    repeated = (pair for pair, times in pairs.items() if times > 2 and not is_unspaced(pair[0]))
+    return next(map(" ".join, repeated), None)

@@ -29,6 +29,8 @@ class ChatRequest:
     """Join the messages with no template. `system` ones are the recipe's, and may hold control tokens."""
     one_sentence_within: Budget | None = None
     """The answer will be rejected unless it is that. A generator that can steer towards it should."""
+    avoid: tuple[str, ...] = ()
+    """Words for which the answer will be rejected. A generator that can keep them out should."""
 
 
 @dataclass(frozen=True)

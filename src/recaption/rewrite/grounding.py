@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
-from recaption.rewrite.text import fold, is_unspaced, sentences, terms, word_set
+from recaption.rewrite.text import fold, is_unspaced, quotations, sentences, terms, word_set
 
 FUNCTION_WORDS = word_set(
     """a an the and or but nor of in on at to from by with without for as into onto over under above below
@@ -29,7 +29,7 @@ _IMPLIED_NUMBERS = (
 )
 _SPELLED = re.compile(rf"\b(?:({_TENS.replace(' ', '|')})[- ])?({'|'.join(_IMPLIED_NUMBERS)})\b")
 _DIGITS = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)|\d+(?:\.\d+)?")
-_WORD = re.compile(r"[^\W\d_]+")
+_WORD = re.compile(r"[^\W_]+")
 _ENDING = re.compile(r"(?<=\w{3})(?:ies|ing|ed|es|ly|s|e|y)$")
 _STEM_LETTERS = 5
 # A sentence's first word has a capital anyway. Before these, it is its whole subject.
@@ -71,12 +71,13 @@ class Source:
         return sum(found) / len(found) if found else float(bool(words) and self.says(words))
 
     def lacks(self, caption: str) -> list[str]:
-        """The caption's names and numbers that are not here."""
+        """The caption's names, numbers and quotations that are not here."""
         names = [name for name in _names(caption) if not all(map(self._has_name, terms(name)))]
         numbers = [
             spelling for spelling, value in _stated_numbers(fold(caption)) if value not in self._numbers
         ]
-        return list(dict.fromkeys(names + numbers))
+        quoted = [text for text in quotations(caption) if not all(map(self._has_name, terms(text)))]
+        return list(dict.fromkeys(names + numbers + quoted))
 
     def _has_name(self, term: str) -> bool:
         # Web text runs names together, as in a file name or a hashtag; and U.S. is US.

@@ -12,6 +12,7 @@ from recaption.rewrite import structured, template
 from recaption.rewrite.budget import DEFAULT_CAPTION_TOKENIZER, Budget
 from recaption.rewrite.checks import Checks, Failure
 from recaption.rewrite.clean import clean_answer
+from recaption.rewrite.fixed_text import FixedText
 from recaption.rewrite.generator import ChatRequest, Completion, Message
 from recaption.rewrite.grounding import Source
 from recaption.rewrite.source import Field, read_fields
@@ -22,6 +23,8 @@ OPTIONS = (
     *("max_words", "max_caption_tokens", "caption_tokenizer", "max_new_tokens", "temperature", "num_beams"),
     *("seed", "checks"),
 )
+# Each retry samples more freely than the last, and is steered towards a smaller share of the budget.
+_RETRY_WARMING, _RETRY_TIGHTENING, _TIGHTEST = 0.25, 0.2, 0.6
 
 
 @dataclass(frozen=True)
@@ -120,8 +123,11 @@ class Recipe:
     def request(self, values: Mapping[str, str], attempt: int) -> ChatRequest:
         messages, sampling = self.messages(values), self.sampling
         if attempt > 1:  # A greedy retry would only repeat the failure.
-            temperature = max(sampling.temperature, sampling.retry_temperature)
+            warmed = sampling.retry_temperature * min(1 + (attempt - 2) * _RETRY_WARMING, 2)
+            temperature = max(sampling.temperature, warmed)
             sampling = replace(sampling, temperature=temperature, num_beams=1)
+        budget = self.checks.budget.tightened(max(1 - (attempt - 1) * _RETRY_TIGHTENING, _TIGHTEST))
+        source = Source("\n".join(values.values()))
         identity = json.dumps([self.seed, [(m.role, m.content) for m in messages], attempt])
         return ChatRequest(
             messages,
@@ -133,7 +139,8 @@ class Recipe:
             num_beams=sampling.num_beams,
             stop=sampling.stop,
             raw=self.raw,
-            one_sentence_within=self.checks.budget if self.checks.one_sentence else None,
+            one_sentence_within=budget if self.checks.one_sentence else None,
+            avoid=self._fixed_text.facts_foreign_to(source) if self.checks.example_facts else (),
         )
 
     def accept(self, completion: Completion, values: Mapping[str, str]) -> Output | Failure:
@@ -158,15 +165,23 @@ class Recipe:
         return verdict if isinstance(verdict, Failure) else None
 
     def _judge(self, text: str, values: Mapping[str, str] | None, checked: bool) -> Output | Failure:
-        output: Output = text
-        if self.answer != "text":
-            try:
-                output = structured.parse_pairs(text) if self.answer == "qa" else structured.parse_json(text)
-            except ValueError as error:
-                return Failure("malformed", str(error))
-            text = "\n".join(structured.texts_in(output))
+        try:
+            output, claims = self._parse(text)
+        except ValueError as error:
+            return Failure("malformed", str(error))
         source = Source("\n".join(values.values())) if values else None
-        return (checked and self.checks.first_failure(text, source, self._fixed_text)) or output
+        text = "\n".join(structured.texts_in(output))
+        return (
+            next(self.checks.failures(text, claims, source, self._fixed_text), output) if checked else output
+        )
+
+    def _parse(self, text: str) -> tuple[Output, str]:
+        """The value to store, and what it claims. A question claims little, and may echo an example's."""
+        if self.answer == "qa":
+            pairs = structured.parse_pairs(text)
+            return pairs, "\n".join(pair["answer"] for pair in pairs)
+        output = structured.parse_json(text) if self.answer == "json" else text
+        return output, "\n".join(structured.texts_in(output))
 
     @cached_property
     def _variables(self) -> dict[str, str]:
@@ -183,6 +198,10 @@ class Recipe:
         return tuple(turns)
 
     @cached_property
-    def _fixed_text(self) -> str:
-        blank = {each.name: "" for each in self.fields}
-        return "\n".join(message.content for message in self.messages(blank))
+    def _fixed_text(self) -> FixedText:
+        blank = dict.fromkeys((each.name for each in self.fields), "") | self._variables
+        instruction = template.fill(f"{self.system or ''}\n{self.user}", blank)
+        examples = (
+            ("\n".join(values.values()), answer) for values, answers in self.examples for answer in answers
+        )
+        return FixedText(instruction, examples)

@@ -80,6 +80,10 @@ def outside_quotes(text: str) -> str:
     return _QUOTED.sub(lambda quoted: f'"{"_" * (len(quoted[0]) - 2)}"', text)
 
 
+def quotations(text: str) -> list[str]:
+    return [quoted[1:-1] for quoted in _QUOTED.findall(text)]
+
+
 def is_quoting(text: str) -> bool:
     """Whether the text ends inside a quotation that began after its start."""
     return bool(_OPEN_QUOTATION.search(_QUOTED.sub("_", text), 1))

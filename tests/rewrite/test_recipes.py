@@ -1,0 +1,118 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from recaption.errors import InputError
+from recaption.rewrite import Message, load_recipe
+from recaption.rewrite.recipe_file import BUILT_IN, parse_recipe, prompt_recipe
+from tests.fakes import run_command
+
+USER = '[prompt]\nuser = "Say: {caption}"\n'
+BASE = f"version = 1\n{USER}"
+
+
+def test_a_recipe_becomes_a_chat_with_its_fixed_text_first():
+    recipe = parse_recipe(
+        """version = 1
+        prompt = { system = "At most {max_words}.", user = "{a} and {b}" }
+        examples = [{ a = "1", b = "2", answer = "3" }]
+        checks.max_words = 9""",
+        "mine",
+    )
+    assert recipe.messages({"a": "{b}", "b": "{max_words}"}) == (
+        Message("system", "At most 9."),
+        Message("user", "1 and 2"),
+        Message("assistant", "3"),
+        Message("user", "{b} and {max_words}"),
+    )
+
+
+def test_templates_run_no_code():
+    user = '{caption.__class__} {0} {caption!r} {{caption}} {% raw %} {{ 7*7 }} {"a": 1} ${x y} {caption}'
+    [message] = parse_recipe(f"version = 1\nprompt.user = '{user}'", "r").messages({"caption": "X"})
+    assert message.content == user.replace("{{caption}}", "{caption}").removesuffix("{caption}") + "X"
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(["{", "}", "a", "caption", '"', "\\", "\n", "\x7f", "\0", "🐈"])))
+def test_a_one_off_instruction_is_sent_as_typed(pieces):
+    instruction = "Do" + "".join(pieces)
+    assert prompt_recipe(instruction).messages({"caption": "X"}) == (Message("user", f"{instruction}\n\nX"),)
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (USER, "version is missing"),
+        (f"version = 2\n{USER}", "version is 2"),
+        ("version = 1\n[prompt", "not valid TOML"),
+        pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
+        ("version = 1", "prompt.user"),
+        ('version = 1\nprompt = "Say"', "prompt must be a table"),
+        ('version = 1\nprompt.user = "Say"', "prompt.user has no field"),
+        ('version = 1\nprompt.user = "{caption} in {max_words}"', "checks.max_words is missing"),
+        (BASE + 'raw = "{caption}"', "prompt.raw"),
+        (BASE + "max_tokens = 9", "prompt.max_tokens needs"),
+        (BASE + "[sampling]\ntemprature = 1", "sampling.temprature; did you mean temperature"),
+        (BASE + '[sampling]\ntemperature = "hot"', "sampling.temperature must be a number"),
+        (BASE + "[sampling]\ntemperature = nan", "sampling.temperature must be a number"),
+        (BASE + "[sampling]\nmax_new_tokens = true", "sampling.max_new_tokens must be a whole number"),
+        (BASE + "[sampling]\nnum_beams = 3\ntemperature = 1", "num_beams needs a temperature of 0"),
+        (BASE + "[checks]\nmax_words = 0", "checks.max_words must be"),
+        (BASE + "[checks]\nmin_overlap = 50", "checks.min_overlap must be"),
+        (BASE + '[checks]\ncaption_tokenizer = "x"', "without max_caption_tokens"),
+        (BASE + '[output]\nformat = "xml"', "output.format must be"),
+        (BASE + "[fields]\ncaptoin = {}", r"\{caption\}, which is not in fields; did you mean captoin"),
+        (BASE + "[fields]\ncaption = {}\nalt = {}", "fields.alt is not used"),
+        (BASE + '[fields]\ncaption = "text"', "fields.caption must be a table"),
+        (BASE + '[[examples]]\nanswer = "A"', r"examples\[1\].caption"),
+        (BASE + '[[examples]]\ncaption = "A"', r"examples\[1\].answer"),
+        (BASE + '[examples]\ncaption = "A"', r"\[\[examples\]\]"),
+    ],
+)
+def test_a_fault_is_named_with_its_key(tmp_path, text, named):
+    (path := tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(InputError, match=f"^recipe .*mine.toml: .*{named}"):
+        load_recipe(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    text = 'version = 1\n[prompt]\nraw = """Résumé\n{caption}\n"""\n'
+    (path := tmp_path / "r.toml").write_bytes(f"# A comment.\n{text}".replace("\n", "\r\n").encode(encoding))
+    assert load_recipe(path).digest == parse_recipe(text, "r").digest
+    assert load_recipe(path).digest != parse_recipe(text.replace("é", "e"), "r").digest
+
+
+def test_unknown_and_huge_recipes_are_refused(tmp_path):
+    with pytest.raises(InputError, match="neither a file nor one of distill, fuse, qa"):
+        load_recipe("distil")
+    (path := tmp_path / "r.toml").write_text(BASE + "#" * (1 << 20))
+    with pytest.raises(InputError, match="larger than 1 MiB"):
+        load_recipe(path)
+
+
+def test_options_override_and_rebuild_a_recipe():
+    distill = load_recipe()
+    tokens = distill.with_options(max_caption_tokens=77, temperature=1, checks=False)
+    assert "max_words" not in tokens.options
+    assert "52 words" in tokens.system.replace("{max_words}", str(tokens.checks.budget.words_to_ask_for))
+    assert parse_recipe(distill.text, "stored").with_options(**tokens.options).id == tokens.id != distill.id
+    assert distill.with_options(temperature=-0.0).id == distill.with_options(temperature=0).id == distill.id
+
+
+@pytest.mark.parametrize("max_words", [8, 12, 20, 30, 60])
+def test_the_examples_shown_obey_the_budget(max_words):
+    messages = load_recipe().with_options(max_words=max_words).messages({"caption": "X"})
+    lengths = [len(message.content.split()) for message in messages if message.role == "assistant"]
+    assert all(min(max_words, 30) / 2 <= length <= max_words for length in lengths)
+    assert f"{max_words} words" in messages[0].content
+
+
+def test_the_command_lists_recipes_and_prints_one_that_loads(tmp_path):
+    listing = run_command("recipes").out
+    assert [line.split()[0] for line in listing.splitlines()[::2]] == list(BUILT_IN)
+    for name in BUILT_IN:
+        (path := tmp_path / "copy.toml").write_text(run_command("recipes", name).out)
+        assert load_recipe(path).digest == load_recipe(name).digest
+    assert run_command("recipes", "nothing").code == 2

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+from recaption import Rewriter
+from recaption.rewrite.budget import Budget
+from recaption.rewrite.steering import MOST_BONUS, OneSentence, Vocabulary
+from recaption.rewrite.text import sentences
+from tests.tiny import END
+
+
+@pytest.fixture(scope="module")
+def choice(tiny_model):
+    """The next character after `text`, given the model's logits for some, in a budget of ten words."""
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    steer = OneSentence(Budget(max_words=10), Vocabulary(tokenizer, END))
+
+    def choose(text, likely):
+        logits = np.full(len(tokenizer), -50, np.float32)
+        for character, logit in likely.items():
+            logits[tokenizer.encode(character, add_special_tokens=False)] = logit
+        return tokenizer.decode([steer(tokenizer.encode(text, add_special_tokens=False), logits).argmax()])
+
+    return choose
+
+
+NINE = "A brown dog runs along a wet sandy beach"
+
+
+def test_a_plausible_full_stop_wins_only_near_the_budget(choice):
+    assert choice("A brown dog runs", {",": 0, ".": -0.1}) == ","
+    assert choice(NINE, {",": 0, ".": 0.5 - MOST_BONUS}) == "."
+
+
+def test_an_implausible_one_is_never_forced(choice):
+    assert choice(f"{NINE} in the middle of the", {" ": 0, ".": -0.5 - MOST_BONUS}) == " "
+
+
+def test_none_is_favoured_in_a_quotation_a_thought_or_after_another(choice):
+    for text in (f'{NINE} by "No', f"<think>{NINE}", f"{NINE} at St."):
+        assert choice(text, {",": 0, ".": -1}) == ","
+
+
+@pytest.mark.parametrize("following", [" ", "\n"])
+def test_the_answer_ends_where_a_second_sentence_would_begin(choice, following):
+    assert choice("A brown dog runs.", {following: 0}) == "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("text", "following"),
+    [("A dog runs to St.", " "), ("A dog runs 3.", "5"), ('A sign reads "Stop now.', " "), ("Sure!", " ")],
+)
+def test_other_stops_do_not_end_it(choice, text, following):
+    assert choice(text, {following: 0}) == following
+
+
+@pytest.mark.real_model
+def test_a_real_model_that_would_run_on_gives_one_whole_sentence(real_model):
+    source = (
+        "A red tractor is parked in a muddy field. Its front wheels are small and its cab is empty. "
+        "A wooden fence runs behind it. Two crows sit on the fence. The sky is grey."
+    )
+    [result] = Rewriter(real_model, max_words=16).rewrite([source])
+    assert result.ok
+    assert (len(sentences(result.text)), result.text[-1]) == (1, ".")
+    assert "tractor" in result.text
+    assert len(result.text.split()) <= 16

@@ -1,0 +1,31 @@
+from recaption.rewrite import Result
+from recaption.rewrite.watchdog import Watchdog
+
+
+def alarms(results, source=lambda index: index):
+    watchdog = Watchdog()
+    heard = ((index, watchdog.observe(source(index), result)) for index, result in enumerate(results))
+    return {index: alarm for index, alarm in heard if alarm}
+
+
+def good(text):
+    return Result("k", str(text), attempts=1)
+
+
+FAILED = Result("k", None, "refusal", attempts=3)
+
+
+def test_nearly_every_row_failing_stops_a_job_also_late_in_it():
+    heard = alarms([*map(good, range(1000)), *[FAILED] * 61])
+    assert heard == {1060: "61 of the last 64 new rows failed, mostly as refusal"}
+
+
+def test_many_sources_with_one_caption_stop_a_job():
+    heard = alarms(good("A picture." if index % 2 else index) for index in range(64))
+    assert heard == {63: "32 of the last 64 different sources got one caption, 'A picture.'"}
+
+
+def test_ordinary_trouble_does_not():
+    assert not alarms(FAILED if index % 5 else good(index) for index in range(1000))
+    assert not alarms([Result("k", None, "blank")] * 1000)
+    assert not alarms([good("One source, one caption.")] * 1000, source=lambda index: index % 3)
