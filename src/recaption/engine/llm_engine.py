@@ -11,12 +11,14 @@ from typing import Any
 from recaption.engine.args import EngineArgs
 from recaption.engine.beams import BeamSearch
 from recaption.engine.block_pool import BlockPool
-from recaption.engine.params import ProfilingConfig, SamplingParams
+from recaption.engine.detokenizer import TokenBytes
+from recaption.engine.params import ProfilingConfig, SamplingParams, StreamParams
 from recaption.engine.request import Output, OutputRules, Request
 from recaption.engine.roster import Roster
 from recaption.engine.scheduler import Scheduler
 from recaption.engine.sequence import Plan, Sequence
 from recaption.engine.startup import ModelConfig, load_model
+from recaption.engine.streaming import Stream
 from recaption.errors import InputError
 from recaption.models.tokenizer import TextCodec
 
@@ -31,6 +33,7 @@ class LLMEngine:
         self.ifb_mode = engine_args.ifb_mode
         self.profiling_mode = False
         self.tokenizer = loaded.tokenizer
+        self.token_bytes = TokenBytes(self.tokenizer, loaded.eos_ids)
         self.model_config = config = loaded.model_config
         self.cache_config = cache = loaded.cache_config
         self.scheduler = Scheduler(
@@ -43,7 +46,11 @@ class LLMEngine:
         self._runner = loaded.runner
         self._benchmarking = engine_args.benchmarking
         self._rules = OutputRules(
-            TextCodec(self.tokenizer), loaded.eos_ids, config.max_model_len, engine_args.omit_prompt
+            TextCodec(self.tokenizer),
+            self.token_bytes,
+            loaded.eos_ids,
+            config.max_model_len,
+            engine_args.omit_prompt,
         )
         self._numbers = itertools.count()
         self._unfinished = Roster()
@@ -100,8 +107,11 @@ class LLMEngine:
         tokens = self._prompt_tokens(prompt, prompt_token_ids)
         if len(tokens) >= self.model_config.max_model_len:
             return False
-        kind = BeamSearch if params.num_beams > 1 else Request
-        samples = kind(number, request_key, tokens, params, self._rules).samples
+        if isinstance(params, StreamParams):
+            samples = Stream(number, request_key, tokens, params, self._rules).samples
+        else:
+            kind = BeamSearch if params.num_beams > 1 else Request
+            samples = kind(number, request_key, tokens, params, self._rules).samples
         self._unfinished.add(samples)
         self.scheduler.waiting.extend(sample.sequence for sample in samples)
         return True

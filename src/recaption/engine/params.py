@@ -116,3 +116,13 @@ class SamplingParams:
                 require(name, Integral, "a whole number from 0", lambda n: n >= 0)
         if self.seed is not None:
             require("seed", Integral, "a whole number", lambda _: True)
+
+
+@dataclass
+class StreamParams(SamplingParams):
+    """For this package's own use: one sample, reported piece by piece as `streaming.Stream` describes."""
+
+    sample: int = 0
+    """Draw the random numbers that this sample of a request with a larger `n` would."""
+    starts_text: bool = False
+    """The output is a text of its own, such as an answer, rather than the rest of the prompt."""

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from recaption.engine.detokenizer import TokenBytes
 from recaption.engine.params import SamplingParams
 from recaption.engine.sampler import Logits, SamplingError, choose_token, log_probabilities, uniform
 from recaption.engine.sequence import Sequence
@@ -41,6 +42,7 @@ class OutputRules:
     """What the engine, rather than a request, says about stopping and text."""
 
     codec: TextCodec
+    token_bytes: TokenBytes
     eos_ids: frozenset[int]
     max_model_len: int
     omit_prompt: bool

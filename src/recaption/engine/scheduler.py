@@ -1,7 +1,7 @@
 """Decides which positions the next forward pass computes, first come, first served."""
 
 from collections import deque
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from recaption.engine.block_pool import BlockPool
@@ -49,6 +49,26 @@ class Scheduler:
             if admit:
                 self._admit_waiting(plan, budget)
         return plan
+
+    def openings(self) -> Iterator[None]:
+        """Yield for as long as the next pass could start one more sequence than is waiting.
+
+        A caller that queues work only then keeps the choice of what runs next, and loses no speed.
+        """
+        seats, budget, counted = _Seats(), self._token_budget, 0
+        for sequence in self.running:
+            seats.take(sequence)
+            budget -= len(sequence.tokens) - sequence.computed
+        while True:
+            while counted < len(self.waiting):
+                sequence = self.waiting[counted]
+                cached = self._prefixes.find(sequence, self.running).length(self._block_size)
+                budget -= len(sequence.tokens) - cached
+                seats.take(sequence)
+                counted += 1
+            if budget <= 0 or seats.taken >= self.max_sequences:
+                return
+            yield
 
     def commit(self, plan: Plan) -> None:
         """Record that a plan has run."""
