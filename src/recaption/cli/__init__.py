@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from recaption import __version__
-from recaption.cli import quantize, recipes, restore, rewrite, status
+from recaption.cli import quantize, recipes, restore, rewrite, serve, status
 from recaption.cli.console import logging_to_stderr
 from recaption.cli.flags import Parser
 from recaption.errors import RecaptionError
@@ -70,6 +70,7 @@ def _parser() -> Parser:
         "status": status,
         "restore": restore,
         "recipes": recipes,
+        "serve": serve,
         "quantize": quantize,
     }.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

@@ -1,0 +1,49 @@
+"""What happens around every request: access, its share of the queue, errors and metrics."""
+
+import time
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from recaption.server.access import Access
+from recaption.server.errors import ApiError, log_fault
+from recaption.server.quota import Ticket
+from recaption.server.reply import error_response
+from recaption.server.service import Service
+
+_CLIENT_LEFT = 499
+
+
+class FrontDoor:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service, self._access = app, service, Access(service.settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrival, state = time.monotonic(), scope.setdefault("state", {})
+        state["ticket"] = ticket = Ticket(self._service.held, self._service.limits)
+
+        async def note_status(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                state["status"] = message["status"]
+            await send(message)
+
+        try:
+            self._access.check(scope["path"], Headers(scope=scope))
+            await self._app(scope, receive, note_status)
+        except ClientDisconnect:
+            state["status"] = _CLIENT_LEFT
+        except Exception as error:
+            if not isinstance(error, ApiError):
+                log_fault("a request failed", error)
+                error = ApiError(500, "internal_error", "the server failed; its log has the details")
+            if "status" not in state:
+                await error_response(error)(scope, receive, send)
+            state["status"] = error.status
+            error.__traceback__ = None  # Its frames hold the body, in a cycle that would outlive the ticket.
+        finally:
+            ticket.release()
+            metrics, route = self._service.metrics, getattr(scope.get("route"), "path", "other")
+            metrics.requests.labels(route, status := state.get("status", _CLIENT_LEFT)).inc()
+            if status == 200 and scope["method"] == "POST":
+                metrics.latency.labels(route).observe(time.monotonic() - arrival)

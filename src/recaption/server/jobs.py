@@ -1,0 +1,101 @@
+"""A request's items on their way to the engine's thread, and what comes of them on the way back."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from recaption.engine.params import StreamParams
+from recaption.rewrite import Recipe, Result
+from recaption.server.errors import ApiError
+
+Event = TypeVar("Event")
+
+PAUSE_WEIGHT = 16_384
+"""While a client has this much left to read, none of its items starts."""
+MAX_UNREAD_EVENTS = 65_536
+"""The items that are running go on. If they get this far ahead, the request fails."""
+_BATCH_EVENTS = 256
+
+
+class Job(Generic[Event]):
+    """Each attribute has one writer, the event loop or the engine's thread, so none needs a lock."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.arrival = size, time.monotonic()
+        self.started = 0
+        self.running: set[int] = set()
+        self.error: ApiError | None = None
+        self.news = asyncio.Event()
+        self._events: deque[tuple[int, Event]] = deque()
+        self._weight_added = self._weight_read = 0
+        self._finished = 0
+
+    def weight(self, event: Event) -> int:
+        """About how many tokens and log-probabilities it holds."""
+        raise NotImplementedError
+
+    @property
+    def is_paused(self) -> bool:
+        return self._weight_added - self._weight_read >= PAUSE_WEIGHT
+
+    @property
+    def is_overrun(self) -> bool:
+        return len(self._events) >= MAX_UNREAD_EVENTS
+
+    @property
+    def is_finished(self) -> bool:
+        return self._finished == self.size
+
+    def add(self, index: int, event: Event, is_last: bool) -> None:
+        self._weight_added += self.weight(event)
+        self._events.append((index, event))
+        if is_last:
+            self.running.remove(index)
+            self._finished += 1
+
+    async def batches(self) -> AsyncGenerator[list[tuple[int, Event]], None]:
+        """Yield the (item, event) pairs as they come, until all items have finished. Or raise ApiError."""
+        while True:
+            self.news.clear()
+            is_finished, error = self.is_finished, self.error  # Before the events, which are added first.
+            if count := min(len(self._events), _BATCH_EVENTS):
+                batch = [self._events.popleft() for _ in range(count)]
+                yield batch
+                self._weight_read += sum(self.weight(event) for _, event in batch)
+                await asyncio.sleep(0)  # A backlog must not keep the loop from other clients.
+            elif is_finished:
+                return
+            elif error:
+                raise error
+            else:
+                await self.news.wait()
+
+
+class RewriteJob(Job[Result]):
+    def __init__(self, captions: Sequence[object], recipe: Recipe) -> None:
+        super().__init__(len(captions))
+        self.captions, self.recipe = captions, recipe
+
+    def weight(self, event: Result) -> int:
+        return 1 + len(event.text or event.last_text or "") // 16
+
+
+class SampleJob(Job[dict[str, Any]]):
+    """`n` samples of each prompt. Its events are the dicts of `engine.streaming.Stream`."""
+
+    def __init__(self, prompts: Sequence[Sequence[int]], n: int, params: StreamParams) -> None:
+        super().__init__(len(prompts) * n)
+        self.prompts, self.n, self.params = prompts, n, params
+
+    def weight(self, event: dict[str, Any]) -> int:
+        positions = 1 + len(event.get("prompt_logprobs", ()))
+        return positions * (1 if self.params.logprobs is None else self.params.logprobs + 2)
+
+
+class Item(NamedTuple):
+    """The key of one caption or sample, at the rewriter or the engine."""
+
+    job: Job[Any]
+    position: int

@@ -1,0 +1,134 @@
+"""From an OpenAI request to a job: its prompts as tokens, and its sampling."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from recaption.engine.params import ArrayProcessor, StreamParams
+from recaption.errors import InputError
+from recaption.server.errors import ApiError, invalid
+from recaption.server.jobs import SampleJob
+from recaption.server.openai_schemas import ChatCompletionRequest, CompletionRequest, SamplingRequest
+from recaption.server.service import Service
+
+if TYPE_CHECKING:
+    from recaption.engine.sampler import Logits
+    from recaption.server.model import SharedModel
+
+DEFAULT_COMPLETION_TOKENS = 16
+
+
+class _Bias(ArrayProcessor):
+    def __init__(self, biases: dict[int, float]) -> None:
+        self._tokens, self._amounts = list(biases), list(biases.values())
+
+    def __call__(self, generated: list[int], logits: "Logits") -> "Logits":
+        logits[self._tokens] += self._amounts
+        return logits
+
+
+def check_model(service: Service, name: str | None) -> None:
+    if name not in (None, served := service.settings.model_name):
+        raise ApiError(404, "model_not_found", f"model: this server has only {served}", "model")
+
+
+def completion_job(service: Service, body: CompletionRequest) -> SampleJob:
+    model = _check(service, body, len(body.prompt))
+    prompts = []
+    for index, prompt in enumerate(body.prompt):
+        param = f"prompt[{index}]" if len(body.prompt) > 1 else "prompt"
+        if isinstance(prompt, str):
+            prompt = _encode(model, param, [("system", prompt)], model.prompts.raw_tokens)
+        prompts.append(_checked_prompt(model, param, prompt))
+    params = _params(
+        body,
+        # With 0, one token is made and left out: the engine has no other way to score a prompt.
+        max_tokens=DEFAULT_COMPLETION_TOKENS if body.max_tokens is None else max(body.max_tokens, 1),
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if body.echo else None,
+    )
+    return SampleJob(prompts, body.n or 1, params)
+
+
+def chat_job(service: Service, body: ChatCompletionRequest) -> SampleJob:
+    model = _check(service, body, 1)
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    turns = [(message.role, "\n".join(part.text for part in message.content)) for message in body.messages]
+    # A template has one place for instructions.
+    instructions = [text for role, text in turns if role in ("system", "developer")]
+    chat = [("system", "\n\n".join(instructions))] if instructions else []
+    chat += [(role, text) for role, text in turns if role in ("user", "assistant")]
+    prompt = _checked_prompt(model, "messages", _encode(model, "messages", chat, model.prompts.tokens))
+    params = _params(
+        body,
+        [] if body.ignore_eos or not model.prompts.stop else [model.prompts.stop],
+        [] if body.ignore_eos else model.prompts.stop_token_ids,
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        starts_text=True,
+    )
+    return SampleJob([prompt], body.n or 1, params)
+
+
+def _check(service: Service, body: SamplingRequest, prompts: int) -> "SharedModel":
+    check_model(service, body.model)
+    service.check_items("prompt", prompts)
+    service.check_items("n", prompts * (body.n or 1))
+    if body.best_of not in (None, body.n or 1):
+        raise invalid("best_of", "only the value of n is supported", "unsupported_parameter")
+    model = service.dispatcher.ready_model()
+    _check_tokens(model, "logit_bias", list(body.logit_bias))
+    return model
+
+
+def _encode(
+    model: "SharedModel",
+    param: str,
+    turns: list[tuple[str, str]],
+    encode: Callable[[list[tuple[str, str]]], list[int]],
+) -> list[int]:
+    texts = [text for _, text in turns]
+    if model.far_exceeds(texts, model.engine.model_config.max_model_len):
+        raise _too_long(model, param, f"{sum(map(len, texts)):,} characters")
+    try:
+        return encode(turns)
+    except InputError as error:  # A template may refuse the order of the roles.
+        raise invalid(param, str(error)) from None
+
+
+def _checked_prompt(model: "SharedModel", param: str, tokens: list[int]) -> Sequence[int]:
+    if not tokens:
+        raise invalid(param, "is empty")
+    if len(tokens) >= model.engine.model_config.max_model_len:
+        raise _too_long(model, param, f"{len(tokens):,} tokens")
+    _check_tokens(model, param, tokens)
+    return array("i", tokens)
+
+
+def _too_long(model: "SharedModel", param: str, size: str) -> ApiError:
+    context = model.engine.model_config.max_model_len
+    problem = f"{size} leave no room for an answer in the context of {context:,} tokens"
+    return invalid(param, problem, "context_length_exceeded")
+
+
+def _check_tokens(model: "SharedModel", param: str, tokens: list[int]) -> None:
+    size = model.engine.model_config.vocab_size
+    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        raise invalid(param, f"token ids must be from 0 to {size - 1}")
+
+
+def _params(
+    body: SamplingRequest, stops: Sequence[str] = (), stop_ids: Sequence[int] = (), **options: Any
+) -> StreamParams:
+    same = {"seed", "temperature", "presence_penalty", "frequency_penalty", "repetition_penalty", "min_p"}
+    return StreamParams(
+        **{name: value for name in same if (value := getattr(body, name)) is not None},
+        top_p=body.top_p or 1.0,
+        top_k=1 if body.top_p == 0 else body.top_k or -1,
+        stop=[*(body.stop or ()), *stops],
+        stop_token_ids=[*(body.stop_token_ids or ()), *stop_ids],
+        ignore_eos=bool(body.ignore_eos),
+        logits_processors=[_Bias(body.logit_bias)] if body.logit_bias else None,
+        **options,
+    )

@@ -1,0 +1,158 @@
+"""The requests of the OpenAI routes. An unknown field is ignored, unless it would change the result."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+
+from recaption.rewrite.text import has_lone_surrogate
+from recaption.server.errors import invalid
+from recaption.server.schemas import Strict
+
+MAX_LOGPROBS, MAX_BIASES, MAX_MESSAGES = 20, 1024, 4096
+_OFF: tuple[object, ...] = (False, "", [], {})
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    # OpenAI's, each with the values besides null that ask for nothing.
+    **dict.fromkeys(("suffix", "tools", "functions"), _OFF),
+    **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    # Those of other servers, and of the other route.
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar"), _OFF),
+    **dict.fromkeys(("structured_outputs", "json_schema", "regex", "bad_words", "allowed_token_ids"), _OFF),
+    **dict.fromkeys(("chat_template", "chat_template_kwargs", "continue_final_message", "documents"), _OFF),
+    **dict.fromkeys(("use_beam_search", "min_tokens", "include_stop_str_in_output"), _OFF),
+    **dict.fromkeys(("truncate_prompt_tokens", "logits_processors", "echo", "max_new_tokens"), _OFF),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
+    **dict.fromkeys(("num_beams", "length_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("prompt_logprobs", "prompt_embeds", "add_special_tokens", "top_logprobs"), ()),
+}
+
+
+def _valid_text(text: str) -> str:
+    if has_lone_surrogate(text):
+        raise ValueError("holds half of a surrogate pair")
+    return text
+
+
+def _biases(value: object) -> dict[int, float]:
+    if value is None:
+        return {}
+    if not isinstance(value, dict) or len(value) > MAX_BIASES:
+        raise ValueError(f"must be an object of at most {MAX_BIASES} token ids")
+    for token, bias in value.items():
+        if not (token.isdecimal() and len(token) < 10 and type(bias) in (int, float) and abs(bias) <= 100):
+            raise ValueError("must map token ids to numbers from -100 to 100")
+    return {int(token): bias for token, bias in value.items()}
+
+
+def _prompts(value: object) -> list[str | list[int]]:
+    is_one = isinstance(value, str) or (isinstance(value, list) and value and type(value[0]) is int)
+    prompts: Any = [value] if is_one else value
+    if not (isinstance(prompts, list) and prompts and all(map(_is_prompt, prompts))):
+        raise ValueError("must be a text, a list of token ids, or a list of either")
+    return prompts
+
+
+def _is_prompt(value: object) -> bool:
+    if isinstance(value, str):
+        _valid_text(value)
+        return True
+    return isinstance(value, list) and all(type(token) is int for token in value)
+
+
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_Stops = Annotated[list[_Stop], Field(max_length=16, fail_fast=True)]
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+
+
+class SamplingRequest(Strict):
+    model: str | None = Field(None, description="The id in /v1/models. It may be left out.")
+    n: int | None = Field(None, ge=1)
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    stop: Annotated[
+        _Stops | None,
+        BeforeValidator(
+            lambda stop: ([stop] if stop else []) if isinstance(stop, str) else stop,
+            json_schema_input_type=_Stop | _Stops | None,
+        ),
+    ] = None
+    logit_bias: Annotated[
+        dict[int, float], PlainValidator(_biases, json_schema_input_type=dict[str, float] | None)
+    ] = Field(default_factory=dict)
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    best_of: int | None = Field(None, description="Only the value of `n` is supported.")
+    top_k: int | None = Field(None, ge=-1, description="Not in OpenAI's API. -1 and 0 turn it off.")
+    min_p: float | None = Field(None, ge=0, le=1, description="Not in OpenAI's API.")
+    repetition_penalty: float | None = Field(None, ge=0.01, le=2, description="Not in OpenAI's API.")
+    stop_token_ids: Annotated[list[int], Field(max_length=256, fail_fast=True)] | None = Field(
+        None, description="Not in OpenAI's API."
+    )
+    ignore_eos: bool | None = Field(None, description="Not in OpenAI's API. Go on to `max_tokens`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, content: dict[str, Any]) -> dict[str, Any]:
+        for name, harmless in _UNSUPPORTED.items():
+            if name not in cls.model_fields and content.get(name) not in (None, *harmless):
+                raise invalid(name, "this route does not support it", "unsupported_parameter")
+        return content
+
+
+class CompletionRequest(SamplingRequest):
+    prompt: Annotated[
+        list[str | list[int]],
+        PlainValidator(_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]]),
+    ] = Field(description="Control tokens in it are read as control tokens.")
+    max_tokens: int | None = Field(None, ge=0, description="The default is 16.")
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    echo: bool | None = None
+
+
+class TextPart(Strict):
+    type: Literal["text"]
+    text: Annotated[str, AfterValidator(_valid_text)]
+
+
+_Parts = Annotated[list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+def _parts(content: object) -> object:
+    if not isinstance(content, str | list):
+        raise ValueError("must be a text, or a list of text parts")
+    return [{"type": "text", "text": _valid_text(content)}] if isinstance(content, str) else content
+
+
+def _absent(value: object) -> None:
+    if value:
+        raise ValueError("this route does not support it")
+
+
+class ChatMessage(Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    tool_calls: Annotated[None, BeforeValidator(_absent)] = None
+    function_call: Annotated[None, BeforeValidator(_absent)] = None
+    audio: Annotated[None, BeforeValidator(_absent)] = None
+    content: Annotated[_Parts, BeforeValidator(_parts, json_schema_input_type=str | _Parts)] = Field(
+        description="Plain text, whatever control tokens it spells."
+    )
+
+
+class ChatCompletionRequest(SamplingRequest):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    max_completion_tokens: int | None = Field(
+        None, ge=1, description="The default is the rest of the context."
+    )
+    max_tokens: int | None = Field(None, ge=1, description="The older name of `max_completion_tokens`.")
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)

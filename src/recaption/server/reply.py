@@ -1,0 +1,88 @@
+"""Sending an answer that takes time to make, to a client that may leave or stop reading."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from recaption.server import json_codec
+from recaption.server.errors import ApiError
+
+_SLICE_BYTES = 64 << 10
+Chunks = AsyncGenerator[bytes, None]
+
+
+def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json_codec.encode(content), status, headers, "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.content(), error.status, error.headers)
+
+
+class Reply(Response):
+    """Runs `chunks`, and closes it as soon as the client is gone, which cancels the work behind it.
+
+    Without `frame`, the one chunk is the whole JSON answer, and an ApiError sets the status. With it, the
+    answer is a stream, whose last frame is then the error.
+    """
+
+    def __init__(
+        self,
+        chunks: Chunks,
+        timeout: float,
+        media_type: str = "application/json",
+        frame: Callable[[object], bytes] | None = None,
+    ) -> None:
+        self._chunks, self._timeout, self._frame = chunks, timeout, frame
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sending = asyncio.create_task(self._send_all(scope, send))
+        leaving = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait((sending, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            sending.cancel()
+            await asyncio.wait((sending, leaving))
+        if sending.cancelled():
+            raise ClientDisconnect
+        sending.result()
+
+    async def _send_all(self, scope: Scope, send: Send) -> None:
+        start = {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+        async with aclosing(self._chunks) as chunks:
+            if self._frame is None:
+                whole = await anext(chunks)
+                self.headers["Content-Length"] = str(len(whole))
+                await send(start)
+                return await self._write(send, whole, last=True)
+            await send(start)
+            ending = b""
+            try:
+                async for chunk in chunks:
+                    await self._write(send, chunk)
+            except ApiError as error:
+                ending, scope["state"]["status"] = self._frame(error.content()), error.status
+        return await self._write(send, ending, last=True)
+
+    async def _write(self, send: Send, data: bytes, last: bool = False) -> None:
+        # In slices, so that `send` waits for the client rather than buffering it all.
+        for start in range(0, len(data) or last, _SLICE_BYTES):
+            end = start + _SLICE_BYTES
+            more = end < len(data) or not last
+            try:
+                async with asyncio.timeout(self._timeout):
+                    await send({"type": "http.response.body", "body": data[start:end], "more_body": more})
+            except (TimeoutError, OSError):
+                raise ClientDisconnect from None
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
