@@ -18,7 +18,7 @@ from types import SimpleNamespace
 
 from recaption.cli import main
 from recaption.rewrite import Completion, load_recipe
-from recaption.worker.plan import DEFAULT_CAPTION_KEY as SOURCE
+from recaption.worker.options import DEFAULT_CAPTION_KEY as SOURCE
 
 FIELD = "fake-model"
 
@@ -175,7 +175,9 @@ class Crash(BaseException):
 class Folder:
     """A folder of shards, and the commands that work on it."""
 
-    def __init__(self, root):
+    def __init__(self, root, *flags):
+        """`flags` go before those of each `rewrite`."""
+        self.flags = flags
         self.model = make_model(root / FIELD)
         self.path = root / "my data"
         self.path.mkdir()
@@ -210,7 +212,8 @@ class Folder:
         return sorted((self.path / ".recaption").rglob(pattern))
 
     def rewrite_args(self, *args):
-        return [str(arg) for arg in ("rewrite", "--data_path", self.path, "--model", self.model, *args)]
+        usual = ("rewrite", "--data_path", self.path, "--model", self.model, *self.flags)
+        return [str(arg) for arg in (*usual, *args)]
 
     def rewrite(self, *args, generator=None):
         return run_command(*self.rewrite_args(*args), generator=generator)

@@ -5,4 +5,4 @@ from tests.fakes import Folder
 
 @pytest.fixture
 def folder(tmp_path):
-    return Folder(tmp_path)
+    return Folder(tmp_path, "--max-attempts", 1)

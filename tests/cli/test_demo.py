@@ -23,4 +23,4 @@ def test_the_demo_prints_before_and_after_and_leaves_the_example_alone(tmp_path,
         runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
     out = capfd.readouterr().out
     assert all(f"before: {row[SOURCE][:40]}" in out for row in json.loads(before).values())
-    assert (out.count("after:  Short"), example.read_bytes()) == (6, before)
+    assert (out.count("after:  It has"), example.read_bytes()) == (6, before)

@@ -10,7 +10,6 @@ import pytest
 from recaption import __version__
 from recaption.cli import console, main
 from recaption.errors import InputError
-from recaption.shards import shard
 from tests.fakes import FIELD, SOURCE, engine_replaced_by, rewritten, run_command
 
 
@@ -127,9 +126,8 @@ class TestBadInput:
         folder.write(1, "b.json")
         assert (folder.rewrite().code, folder.counts()) == (3, (1, 1, 0))
 
-    def test_unusable_shards_are_named_and_untouched_while_the_others_go_on(self, folder, monkeypatch):
-        monkeypatch.setattr(shard, "MAX_SHARD_BYTES", 1000)
-        bad = {"1.json": b'{"a": ', "2.json": b'{"a": {}, "a": {}}', "3.json": b"[]", "4.json": b" " * 1001}
+    def test_unusable_shards_are_named_and_untouched_while_the_others_go_on(self, folder):
+        bad = {"1.json": b'{"a": ', "2.json": b'{"a": {}, "a": {}}', "3.json": b"7", "4.json": b" "}
         for name, content in (bad | {"2.json.backup": b"{}", "empty.json": b"{}"}).items():
             (folder.path / name).write_bytes(content)
         os.mkfifo(folder.path / "5.json")

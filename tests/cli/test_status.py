@@ -62,7 +62,7 @@ def test_it_counts_each_field_and_shard_and_exits_as_a_run_would(folder):
 def test_failures_are_json_lines(folder):
     folder.write({"0": "A dog", "1": "MUTE"})
     folder.rewrite()
-    why = {"reason": "empty", "detail": "the model wrote nothing", "attempts": 1}
+    why = {"reason": "empty", "detail": "the model wrote nothing", "attempts": 1, "last_text": ""}
     assert folder.failures() == {"1": {"shard": "a.json", "key": "1", "field": FIELD, **why}}
 
 
@@ -79,12 +79,12 @@ def test_a_broken_shard_is_failed_unless_its_backup_can_restore_it(folder):
 def test_a_commit_between_its_reads_does_not_confuse_it(folder, monkeypatch):
     folder.write(4)
     folder.crash(2)
-    ledger = Shard.ledger
+    open_shard = Shard.open
 
-    def commit_first(*args):
+    def commit_first(*args, **options):
         monkeypatch.undo()
         folder.rewrite()
-        return ledger(*args)
+        return open_shard(*args, **options)
 
-    monkeypatch.setattr(Shard, "ledger", commit_first)
+    monkeypatch.setattr(Shard, "open", commit_first)
     assert folder.counts() == (4, 0, 0)

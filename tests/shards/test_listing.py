@@ -3,7 +3,11 @@ import json
 import pytest
 
 from recaption.errors import InputError
-from recaption.shards.listing import find_shards
+from recaption.shards import listing
+
+
+def find_shards(data_path, info_path=None, **flags):
+    return listing.find_shards(listing.Location(data_path, info_path, **flags))
 
 
 def touch(folder, *names):

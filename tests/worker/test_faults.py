@@ -19,7 +19,7 @@ from recaption.shards import disk, log
 from tests.fakes import FIELD, SOURCE, Crash
 
 FAULTS = ("kill", "power cut", "full disk", "one error")
-CHANGES = ("open", "write", "fsync", "fchmod", "replace", "unlink", "mkdir")
+CHANGES = ("open", "write", "fsync", "fchmod", "replace", "unlink", "mkdir", "rmdir", "symlink")
 
 
 class FaultyOs:
@@ -99,9 +99,9 @@ def takeover_through_a_link(folder):
 def kill_at_the_commit(command, renamed):
     move = disk.move
 
-    def move_or_die(source, target):
+    def move_or_die(source, target, **options):
         if target.name != "a.json" or renamed:
-            move(source, target)
+            move(source, target, **options)
         if target.name == "a.json":
             raise Crash
 
@@ -131,7 +131,8 @@ def restore_unfinished_in_place(folder):
 
 
 def files_without_times(folder):
-    times = re.compile(rb'"mtime_ns":\d+|"started": "[^"]*"')
+    """Also without the offsets into the undo file, which end a manifest's lines."""
+    times = re.compile(rb'(?<=\d,)\d{19}(,"[^"]*")?|"started": "[^"]*"|,\d+\]$', re.MULTILINE)
     return {name: times.sub(b"", data) for name, data in folder.files().items()}
 
 

@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from recaption.shards.json_document import JsonDocument
+from recaption.shards.formats.streams import Sink
 from tests.fakes import FIELD, SOURCE, rewritten, stopping_at
 
 
@@ -53,8 +53,8 @@ class TestQServesLeftovers:
         outputs = {"text": "Theirs", "empty": "", "blank": " \n", "null": None}
         folder.write({key: {SOURCE: key, FIELD: value} for key, value in outputs.items()})
         assert folder.rewrite().generator.captions == ["empty", "blank", "null"]
-        rows = json.loads(folder.stored("*.manifest")[0].read_text().splitlines()[1])["rows"]
-        assert "inherited" in rows["text"]
+        line = json.loads(folder.stored("*.manifest")[0].read_text().splitlines()[0])
+        assert {"text", "inherited"} <= set(line)
         folder.edit("text", SOURCE, "Changed")
         assert folder.rewrite().loads == 0
         assert folder.rewrite("--overwrite").generator.captions == ["Changed"]
@@ -98,7 +98,7 @@ class TestBackup:
 
     def test_it_stays_if_the_shard_does_not_read_back(self, folder, monkeypatch):
         original = folder.write(2).read_bytes()
-        monkeypatch.setattr(JsonDocument, "encode", lambda self: b'{"0": ')
+        monkeypatch.setattr(Sink, "finish", lambda self: None)
         assert folder.rewrite().code == 3
         assert (folder.path / "a.json.backup").read_bytes() == original
         monkeypatch.undo()
@@ -116,9 +116,11 @@ class TestPermissionsAndLinks:
     def test_a_private_shards_captions_stay_private(self, folder):
         folder.write(4).chmod(0o600)
         folder.rewrite()
+        folder.rewrite("--prompt", "A", "--overwrite")
         folder.crash(2, "--prompt", "B", "--overwrite")
-        modes = [stat.S_IMODE(folder.stored(kind)[0].stat().st_mode) for kind in ("*.undo", "*.journal")]
-        assert modes == [0o600, 0o600]
+        kinds = ("*.undo", "*.journal", "*.manifest")
+        modes = [stat.S_IMODE(folder.stored(kind)[0].stat().st_mode) for kind in kinds]
+        assert modes == [0o600] * 3
 
     @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
     def test_a_shard_keeps_its_owner(self, folder):

@@ -5,10 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from recaption import EngineArgs, Rewriter
-from recaption.shards.shard import Shard
+from recaption.rewrite import load_recipe
+from recaption.shards.listing import Location
 from recaption.shards.writer import ShardWriter
 from recaption.worker import job
-from recaption.worker.plan import Options, make_plan
+from recaption.worker.fields import choose_fields
+from recaption.worker.options import Options
+from recaption.worker.plan import make_plan
 from recaption.worker.stop import Stop
 from tests.fakes import FakeGenerator
 
@@ -32,7 +35,8 @@ def test_few_of_many_tiny_shards_are_open_at_once(folder, monkeypatch):
 
 
 def test_two_workers_that_each_hold_what_the_other_needs_both_finish(folder, monkeypatch):
-    shards = [Shard(folder.write(3, name)) for name in ("a.json", "b.json")]
+    for name in ("a.json", "b.json"):
+        folder.write(3, name)
     both_hold_one, met, open_shard = threading.Barrier(2, timeout=60), set(), ShardWriter.open
 
     def meet(writer):
@@ -42,11 +46,13 @@ def test_two_workers_that_each_hold_what_the_other_needs_both_finish(folder, mon
         return open_shard(writer)
 
     def work(field, order):
-        plan = make_plan(order, Options(EngineArgs(str(folder.model)), output_key=field))
+        options = Options(EngineArgs(str(folder.model)), output_key=field)
+        fields = choose_fields(Location(folder.path), options, load_recipe())
+        plan = make_plan(fields, fields.data.shards[::order], options)
         return job.Job(replace(plan, rewriter=Rewriter(FakeGenerator(capacity=8))), Stop()).run().tally.done
 
     monkeypatch.setattr(ShardWriter, "open", meet)
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(work, ["one", "two"], [shards, shards[::-1]], timeout=120)) == [6, 6]
+        assert list(pool.map(work, ["one", "two"], [1, -1], timeout=120)) == [6, 6]
     for name in ("a.json", "b.json"):
         assert folder.column("one", name) == folder.column("two", name) == folder.expected(name=name)

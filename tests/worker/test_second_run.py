@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import threading
+from dataclasses import replace
 
 import pytest
 
-from recaption.rewrite import recipe
+from recaption.rewrite import load_recipe
+from recaption.rewrite.recipe_file import parse_recipe
 from recaption.shards import disk, history
 from recaption.shards.backup import Backup
 from recaption.shards.shard import Shard
@@ -21,7 +23,7 @@ class TestFinished:
         folder.write(5)
         assert folder.rewrite().code == 0
         files = folder.files()
-        monkeypatch.delattr(Shard, "read")
+        monkeypatch.delattr(Shard, "open")
         monkeypatch.delattr(disk, "lock")
         again = folder.rewrite()
         assert (again.code, again.loads, folder.files()) == (0, 0, files)
@@ -66,7 +68,7 @@ class TestFinished:
         os.utime(folder.path / "a.json", (1, 1))
         assert folder.rewrite().loads == 0
         assert (folder.path / "a.json").stat().st_mtime == 1
-        monkeypatch.delattr(Shard, "read")
+        monkeypatch.delattr(Shard, "open")
         assert folder.rewrite().code == 0
 
     def test_a_rerun_resumes_by_row(self, folder):
@@ -133,10 +135,11 @@ class TestChangedSettings:
     @pytest.mark.parametrize(
         ("flags", "named"),
         [
-            (("--prompt", "Shorten"), "(--prompt was 'Summarize"),
-            (("--prompt", f"{recipe.DEFAULT_PROMPT} Be kind."), "that sentence only. Be kind.')"),
+            (("--prompt", "Shorten"), "(--recipe was 'distill', is now 'a --prompt')"),
+            (("--max-words", 12), "(--max-words was 30, is now 12)"),
+            (("--seed", 5), "(--seed was 0, is now 5)"),
             (("--precision", "w16a16"), "precision was 'w8a8kv8', is now 'w16a16"),
-            (("--max-new-tokens", 7), "--max-new-tokens was 256, is now 7"),
+            (("--max-new-tokens", 7), "is now 7)"),
             (("--temperature", 0.5), "(--temperature was 0.0, is now 0.5)"),
             (("--caption_key", "alt"), f"--caption_key was {SOURCE!r}, is now 'alt'"),
             (("--no-checks",), "--no-checks was False, is now True"),
@@ -158,40 +161,51 @@ class TestChangedSettings:
         assert folder.rewrite("--model", same, "--output_key", FIELD).code == 0
         assert f"--model was {str(folder.model)!r}" in folder.rewrite("--model", other).errors[0]
 
-    def test_the_default_prompt_spelled_out_is_the_same_setting(self, folder):
+    def test_a_changed_prompt_or_recipe_file_is_quoted_where_it_differs(self, folder, tmp_path):
+        folder.write(1)
+        folder.rewrite("--prompt", "Shorten it.")
+        assert "--prompt was 'Shorten it.', is now 'Cut.'" in folder.rewrite("--prompt", "Cut.").errors[0]
+        flags = ("--output_key", "mine", "--recipe", recipe := tmp_path / "mine.toml")
+        recipe.write_text('version = 1\n[prompt]\nsystem = "Be brief."\nuser = "{caption}"')
+        assert folder.rewrite(*flags).code == 0
+        recipe.write_text(recipe.read_text().replace("brief", "kind"))
+        assert """Be brief."', is now 'system = "Be kind.""" in folder.rewrite(*flags).errors[0]
+
+    def test_the_default_recipe_spelled_out_is_the_same_setting(self, folder, tmp_path):
         folder.write(2)
         folder.rewrite()
-        again = folder.rewrite("--prompt", recipe.DEFAULT_PROMPT, "--overwrite")
+        (tmp_path / "mine.toml").write_text(f"# A comment.\n{load_recipe().text}")
+        again = folder.rewrite("--recipe", tmp_path / "mine.toml", "--max-words", 30, "--overwrite")
         assert (again.code, again.loads) == (0, 0)
 
-    def test_batch_size_threads_and_a_greedy_runs_seed_are_not_settings(self, folder):
+    def test_batch_size_threads_and_attempts_are_not_settings(self, folder):
         folder.write(2)
         folder.rewrite()
-        assert folder.rewrite("--max-num-seqs", 3, "--threads", 1, "--seed", 5).code == 0
-        sampled = ("--output_key", "sampled", "--temperature", 1)
-        assert folder.rewrite(*sampled).code == 0
-        assert "seed was 0, is now 5" in folder.rewrite(*sampled, "--seed", 5).errors[0]
+        assert folder.rewrite("--max-num-seqs", 3, "--threads", 1, "--max-attempts", 9).code == 0
 
     @pytest.mark.parametrize("flags", [(), ("--overwrite",)])
     def test_a_job_goes_on_with_the_stored_wording_after_an_upgrade(self, folder, monkeypatch, flags):
         folder.write(6)
         folder.crash(2)
-        monkeypatch.setattr(recipe, "DEFAULT_PROMPT", "New wording")
-        assert len(folder.rewrite(*flags).generator.requests) == 4
-        assert folder.column() == folder.expected()
-        folder.rewrite("--output_key", "new")
-        assert folder.column("new") == folder.expected("New wording")
+        text = 'version = 1\n[prompt]\nsystem = "New wording"\nuser = "{caption}"'
+        upgraded = replace(parse_recipe(text, "distill"), built_in=True)
+        monkeypatch.setattr("recaption.cli.rewrite.choose_recipe", lambda *_: upgraded)
+
+        def wordings(*flags):
+            return [each.messages[0].content for each in folder.rewrite(*flags).generator.requests]
+
+        assert wordings(*flags) == [load_recipe().messages({"caption": ""})[0].content] * 4
+        assert wordings("--output_key", "new") == ["New wording"] * 6
 
     def test_of_two_first_workers_the_later_is_refused(self, folder, monkeypatch):
         folder.write(2)
         folder.write(2, "b.json")
 
-        def first_worker_wins_the_race(shard, goal):
+        def first_worker_wins_the_race(*args):
             monkeypatch.undo()
             assert folder.rewrite("--gpu_id", 0).code == 0
 
-        monkeypatch.setattr(Shard, "stored_tally", first_worker_wins_the_race)
-        monkeypatch.setattr("recaption.worker.plan._require_source_field", lambda *_: None)
+        monkeypatch.setattr("recaption.worker.job.stored_tally", first_worker_wins_the_race)
         assert folder.rewrite("--gpu_id", 1, "--prompt", "Other").code == 2
         assert folder.column(name="b.json") == {}
 
@@ -328,31 +342,32 @@ class TestOtherWriters:
     @pytest.mark.parametrize(("edits", "code"), [(2, 0), (99, 75)])
     def test_a_change_during_the_commit_survives(self, folder, monkeypatch, edits, code):
         folder.write(2)
-        create, made = disk.create, []
+        create, made = disk.creating, []
 
         def edit_while_staging(path, *args, **options):
             if path.suffix == ".staged" and len(made) < edits:
                 made.append("x")
                 folder.edit("0", "note", "".join(made))
-            create(path, *args, **options)
+            return create(path, *args, **options)
 
-        monkeypatch.setattr(disk, "create", edit_while_staging)
+        monkeypatch.setattr(disk, "creating", edit_while_staging)
         assert (folder.rewrite().code, folder.status().code) == (code, code)
         monkeypatch.undo()
         assert folder.rewrite().loads == 0
         assert (folder.column(), folder.column("note")) == (folder.expected(), {"0": "".join(made)})
 
     def test_so_does_one_that_keeps_the_size_and_time(self, folder, monkeypatch):
-        path, create = folder.write({"0": {SOURCE: "A dog", "score": 1}}), disk.create
+        path, create = folder.write({"0": {SOURCE: "A dog", "score": 1}}), disk.creating
 
-        def edit_while_staging(*args, **options):
-            monkeypatch.undo()
-            time = path.stat().st_mtime_ns
-            folder.edit("0", "score", 2)
-            os.utime(path, ns=(time, time))
-            create(*args, **options)
+        def edit_while_staging(staged, *args, **options):
+            if staged.suffix == ".staged":
+                monkeypatch.undo()
+                time = path.stat().st_mtime_ns
+                folder.edit("0", "score", 2)
+                os.utime(path, ns=(time, time))
+            return create(staged, *args, **options)
 
-        monkeypatch.setattr(disk, "create", edit_while_staging)
+        monkeypatch.setattr(disk, "creating", edit_while_staging)
         assert (folder.rewrite().code, folder.column("score")) == (0, {"0": 2})
 
     def test_a_backup_is_not_restored_over_a_shard_that_is_being_written(self, folder, monkeypatch):
@@ -424,7 +439,7 @@ class TestJournal:
         folder.crash(2)
         [journal] = folder.stored("*.journal")
         first, second = map(json.loads, journal.read_text().splitlines())
-        journal.write_text(f"{json.dumps(first | {changed: 'x', 'text': 'Wrong'})}\n{json.dumps(second)}\n")
+        journal.write_text(f"{json.dumps(first | {changed: 'x', 'value': 'Wrong'})}\n{json.dumps(second)}\n")
         assert len(folder.rewrite().generator.requests) == 3
         assert folder.column() == folder.expected()
 

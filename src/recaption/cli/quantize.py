@@ -7,7 +7,6 @@ from recaption.cli import flags
 from recaption.cli.console import LOG_EVERY_SECONDS, duration, logger
 from recaption.engine.args import DEFAULT_MODEL, EngineArgs
 from recaption.worker import calibration_input
-from recaption.worker.plan import DEFAULT_CAPTION_KEY
 from recaption.worker.report import ExitCode
 from recaption.worker.stop import Stop
 
@@ -23,9 +22,14 @@ def add_flags(parser: flags.Parser) -> None:
     )
     parser.flag("--output", "the folder to write", type=flags.path, required=True, metavar="DIR")
     parser.switch("--overwrite", "replace a checkpoint that is already there")
-    help = "plain text, or JSON shards (default: text that the model generates)"
+    help = "plain text, or shards (default: text that the model generates)"
     parser.flag("--calib", help, type=flags.path, metavar="FILE|DIR")
-    parser.flag("--caption_key", "the shards' field of captions", default=DEFAULT_CAPTION_KEY, metavar="K")
+    parser.flag(
+        "--caption_key",
+        "the shards' field of captions (default: as for rewrite)",
+        type=flags.name,
+        metavar="K",
+    )
     help = "how many windows of 512 tokens to calibrate on (default: 32)"
     parser.flag("--calib-windows", help, type=flags.at_least(1), default=32, metavar="N")
     parser.flag("--device", "cpu (default) or a torch device", default="auto")

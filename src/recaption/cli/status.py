@@ -11,22 +11,21 @@ from typing import Any
 from recaption.cli import flags
 from recaption.cli.console import counts, outdated, plural
 from recaption.shards.history import History, Run
-from recaption.shards.listing import find_shards
+from recaption.shards.listing import Location, find_shards
 from recaption.shards.records import Tally
 from recaption.shards.shard import Shard
 from recaption.worker.report import ExitCode, Report
-from recaption.worker.status import failed_rows, standing_goal, survey, survey_untouched
+from recaption.worker.status import failed_rows, survey, survey_untouched
 from recaption.worker.stop import Stop
 
 logger = logging.getLogger("recaption")
 
 
 def add_flags(parser: flags.Parser) -> None:
-    parser.data_path_flag()
+    parser.data_flags()
     parser.flag(
         "--output_key", "the field to count (default: all that we write)", type=flags.name, metavar="K"
     )
-    parser.flag("--info_path", "a wids index, which lists the shards", type=flags.path, metavar="FILE")
     parser.max_failed_flag()
     parser.switch("--failures", "list the failed rows as JSON Lines")
     parser.switch("--json", "print the counts as JSON")
@@ -34,21 +33,26 @@ def add_flags(parser: flags.Parser) -> None:
 
 def run(args: argparse.Namespace, stop: Stop) -> int:
     with stop.interruptible():
-        data = find_shards(args.data_path, args.info_path)
+        location = flags.location(args, args.save_dir)
         if args.output_key:
-            histories = [History(data.folder, args.output_key)]
+            histories = [History(location.folder, args.output_key)]
         else:
-            histories = [history for history in History.of_all_fields(data.folder) if history.live_runs]
-        reports = _written(data.shards, histories, args) if histories else [_untouched(data.shards, args)]
+            histories = [history for history in History.of_all_fields(location.folder) if history.live_runs]
+        reports = (
+            _written(location, histories, args)
+            if histories
+            else [_untouched(find_shards(location).shards, args)]
+        )
     # WORK_REMAINS outranks FAILED, as it does within a field.
     return max((report.exit_code(args.max_failed) for report in reports), default=ExitCode.DONE)
 
 
-def _written(shards: Sequence[Shard], histories: list[History], args: argparse.Namespace) -> list[Report]:
-    reports = {history: survey(shards, standing_goal(history)) for history in histories}
+def _written(location: Location, histories: list[History], args: argparse.Namespace) -> list[Report]:
+    shards = {history: find_shards(location, history.field).shards for history in histories}
+    reports = {history: survey(shards[history], history.goal) for history in histories}
     if args.failures:
         for history, report in reports.items():
-            _print_failures(shards, history, report)
+            _print_failures(shards[history], history, report)
     elif args.json:
         fields = {
             history.field: _tally_json(report.tally) | {"runs": [asdict(run) for run in history.runs]}
@@ -105,7 +109,8 @@ def _print_shards(report: Report) -> None:
 
 
 def _describe(each: Run) -> str:
-    kinds = {"overwrite": each.overwrite, "failed rows only": each.retry_only, "undone": each.undone}
+    kinds = {"overwrite": each.overwrite, "failed rows only": each.retry_only, "recheck": each.recheck}
+    kinds["undone"] = each.undone
     notes = "".join(f" ({kind})" for kind, applies in kinds.items() if applies)
     task = each.settings.recipe
     return f"Run {each.number}{notes}: {each.started}, {each.model_name}, {each.settings.precision}, {task}"
@@ -113,8 +118,9 @@ def _describe(each: Run) -> str:
 
 def _print_failures(shards: Sequence[Shard], history: History, report: Report) -> None:
     _log_failed_shards(report)
-    for row in failed_rows(shards, standing_goal(history), report):
+    for row in failed_rows(shards, history.goal, report):
         why = {"reason": row.record.reason, "detail": row.record.detail, "attempts": row.record.attempts}
+        why["last_text"] = row.record.last_text
         print(json.dumps({"shard": row.shard, "key": row.key, "field": history.field, **why}))
 
 

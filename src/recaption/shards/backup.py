@@ -1,4 +1,4 @@
-"""`X.json.backup`, which may be ours or QServe's, and the files that we set aside instead of deleting."""
+"""A shard's backup, which may be ours or QServe's, and the files that we set aside instead of deleting."""
 
 import logging
 from dataclasses import asdict, dataclass, replace
@@ -21,10 +21,12 @@ class _Mark:
 
 class Backup:
     def __init__(self, shard: Path, state: Path) -> None:
-        self.path = shard.with_name(f"{shard.name}.backup")
+        # Beside other formats, it would be read as data by whatever takes the whole folder.
+        self._is_beside = shard.suffix.lower() == ".json"
+        self.path = shard.with_name(f"{shard.name}.backup") if self._is_beside else state / "backup"
         self._shard = shard
         self._mark_path = state / "backup.mark"
-        self._temporary = state / "tmp"
+        self._temporary, self._temporary_copy = state / "tmp", state / "copy.tmp"
         self._aside = shard.parent / stored.STATE_FOLDER / "aside"
 
     def is_at_rest(self) -> bool:
@@ -33,18 +35,19 @@ class Backup:
         return mark.kept if mark else not disk.exists(self.path)
 
     def set_aside_if_foreign(self) -> None:
-        mark, data = self._read_mark(), disk.read(self.path)
-        if data is None or mark is None or mark.digest != stored.digest(data):
+        mark = self._read_mark()
+        is_ours = mark and disk.exists(self.path)
+        if not (mark and is_ours and (not self._is_beside or mark.digest == disk.digest(self.path))):
             self._set_aside()
 
-    def ensure(self, data: bytes, field: str, run: int) -> None:
-        """Back up the shard's content, unless that was done before a kill or earlier in this run."""
+    def ensure(self, field: str, run: int) -> None:
+        """Back up the shard, unless that was done before a kill or earlier in this run."""
         if mark := self._read_mark():
             if not mark.kept or (mark.field, mark.run) == (field, run):
                 return
             self._set_aside()
-        self._write_mark(_Mark(stored.digest(data), field, run))
-        disk.replace(self.path, data, via=self._temporary, like=self._shard)
+        with disk.replacing(self.path, via=self._temporary_copy, like=self._shard) as out:
+            self._write_mark(_Mark(disk.pour(self._shard, out), field, run))
 
     def release(self, *, keep: bool) -> None:
         mark = self._read_mark()
@@ -56,22 +59,22 @@ class Backup:
             disk.remove(self.path)
             disk.remove(self._mark_path)
 
-    def keep_broken_shard(self, data: bytes) -> Path:
-        target = self._place_aside("broken", data)
-        disk.replace(target, data, via=self._temporary, like=self._shard)
+    def keep_broken_shard(self, digest: str) -> Path:
+        target = self._place_aside("broken", digest)
+        disk.copy(self._shard, target, via=self._temporary)
         return target
 
     def _set_aside(self) -> None:
-        if (data := disk.read(self.path)) is not None:
-            target = self._place_aside("backup", data)
+        if disk.exists(self.path):
+            target = self._place_aside("backup", disk.digest(self.path))
             disk.move(self.path, target)
-            logger.info("%s is from an earlier run: moved it to %s", self.path.name, target)
+            logger.info("the backup of %s is from an earlier run: moved it to %s", self._shard.name, target)
         disk.remove(self._mark_path)
 
-    def _place_aside(self, kind: str, data: bytes) -> Path:
+    def _place_aside(self, kind: str, digest: str) -> Path:
         """Named by content, so that no file there replaces another and a rerun adds no second copy."""
         disk.make_folder(self._aside)
-        return self._aside / f"{self._shard.name}.{kind}-{stored.digest(data)[:12]}"
+        return self._aside / f"{self._shard.name}.{kind}-{digest[:12]}"
 
     def _read_mark(self) -> _Mark | None:
         if (data := disk.read(self._mark_path)) is None:

@@ -1,38 +1,36 @@
-"""Every change that we make to the file system. Each is durable when it returns, or raises WriteError."""
+"""Every change that we make to the file system. Each is durable when it returns, or raises WriteError.
+
+It also offers the ways of looking at files that `probe` has.
+"""
 
 import errno
+import io
 import os
 import socket
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, cast
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from recaption.errors import RecaptionError
 from recaption.shards.errors import LockedError, ShardError, WriteError
-
-
-class Stamp(NamedTuple):
-    """Tells whether a file has changed, without reading it. A rename keeps it."""
-
-    size: int
-    mtime_ns: int
-
-    @classmethod
-    def of(cls, path: Path) -> "Stamp":
-        with reading(path):
-            status = path.stat()
-        return cls(status.st_size, status.st_mtime_ns)
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ShardError(f"cannot read {path}: {error.strerror or error}") from error
+from recaption.shards.positioned import Positioned
+from recaption.shards.probe import CHUNK
+from recaption.shards.probe import OpenFile as OpenFile
+from recaption.shards.probe import Stamp as Stamp
+from recaption.shards.probe import digest as digest
+from recaption.shards.probe import exists as exists
+from recaption.shards.probe import identity as identity
+from recaption.shards.probe import is_unchanged as is_unchanged
+from recaption.shards.probe import names_in as names_in
+from recaption.shards.probe import open_if_there as open_if_there
+from recaption.shards.probe import pour as pour
+from recaption.shards.probe import read as read
+from recaption.shards.probe import reading as reading
+from recaption.shards.probe import unreadable as unreadable
 
 
 @contextmanager
@@ -41,20 +39,6 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise WriteError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def exists(path: Path) -> bool:
-    """Unlike `Path.exists`, never takes an I/O error for absence: recovery depends on the answer."""
-    with reading(path), suppress(FileNotFoundError, NotADirectoryError):
-        path.lstat()
-        return True
-    return False
-
-
-def read(path: Path) -> bytes | None:
-    with reading(path), suppress(FileNotFoundError, NotADirectoryError):
-        return path.read_bytes()
-    return None
 
 
 def make_folder(path: Path) -> None:
@@ -66,44 +50,103 @@ def make_folder(path: Path) -> None:
         _sync_folder(path.parent)
 
 
-def create(path: Path, data: bytes, like: Path | None = None) -> None:
-    """Write a new file, with the owner and permissions of `like`. Not atomic: see `replace`."""
+@contextmanager
+def creating(
+    path: Path, like: Path | None = None, *, no_wider_than: Path | None = None, sync_name: bool = True
+) -> Iterator[BinaryIO]:
+    """Write a new file, with the owner and permissions of `like`. Not atomic: see `replacing`."""
+    remove(path)
     with writing(path):
-        _write_new(path, data, like)
-        _sync_folder(path.parent)
+        mode = 0o600 if like else _mode_within(no_wider_than) if no_wider_than else 0o666
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        raw = Positioned(descriptor, lambda to, data: os.write(to, data))
+        try:
+            yield cast(BinaryIO, file := io.BufferedRandom(raw, CHUNK))
+            file.flush()
+            if like:
+                _copy_permissions(like, descriptor)
+            os.fsync(descriptor)
+        finally:
+            raw.close()  # Drops what is buffered, after an error.
+            os.close(descriptor)
+        if sync_name:
+            _sync_folder(path.parent)
 
 
-def replace(path: Path, data: bytes, *, via: Path, like: Path | None = None) -> None:
-    """Give `path` this content in one step, through the temporary file `via`."""
-    try:
-        with writing(path):  # Nothing depends on the temporary name, so that is never synced.
-            _write_new(via, data, like)
+@contextmanager
+def replacing(
+    path: Path, *, via: Path, like: Path | None = None, no_wider_than: Path | None = None
+) -> Iterator[BinaryIO]:
+    """Give `path` new content in one step, through the temporary file `via`."""
+    try:  # Nothing depends on the temporary name, so that is never synced.
+        with creating(via, like, no_wider_than=no_wider_than, sync_name=False) as file:
+            yield file
+        with writing(path):
             os.replace(via, path)  # noqa: PTH105
             _sync_folder(path.parent)
-    except WriteError:
-        with suppress(WriteError):
+    except RecaptionError:
+        with suppress(RecaptionError):
             remove(via)
         raise
 
 
-def move(source: Path, target: Path) -> None:
+def create(path: Path, data: bytes) -> None:
+    with creating(path) as file:
+        file.write(data)
+
+
+def replace(path: Path, data: bytes, *, via: Path) -> None:
+    with replacing(path, via=via) as file:
+        file.write(data)
+
+
+def copy(source: Path, target: Path, *, via: Path, like: Path | None = None) -> str:
+    """Replace `target`, and return the digest of what was copied."""
+    with replacing(target, via=via, like=like or source) as file:
+        return pour(source, file)
+
+
+def link(path: Path, target: Path) -> None:
+    """Make a symbolic link, unless it is there."""
+    if not exists(path):
+        with writing(path):
+            os.symlink(target.absolute(), path)  # noqa: PTH211
+            _sync_folder(path.parent)
+    elif os.path.realpath(path) != os.path.realpath(target):
+        raise ShardError(f"{path} is in the way of a link to {target}: move it away")
+
+
+def move(source: Path, target: Path, *, sync: bool = True) -> None:
     with writing(target):
         os.replace(source, target)  # noqa: PTH105
-        for folder in dict.fromkeys((target.parent, source.parent)):
+        for folder in dict.fromkeys((target.parent, source.parent)) if sync else ():
             _sync_folder(folder)
 
 
-def remove(path: Path) -> None:
-    if exists(path):
-        with writing(path):
+def remove(path: Path, *, sync: bool = True) -> None:
+    """Remove a file, or a folder of files."""
+    if not exists(path):
+        return
+    with writing(path):
+        if stat.S_ISDIR(path.lstat().st_mode):
+            for name in names_in(path):
+                os.unlink(path / name)  # noqa: PTH108
+            os.rmdir(path)  # noqa: PTH106
+        else:
             os.unlink(path)  # noqa: PTH108
+        if sync:
             _sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    with writing(folder):
+        _sync_folder(folder)
 
 
 def open_for_append(path: Path, like: Path) -> int:
     """Open or create a file that no one may read who may not read `like`."""
     with writing(path):
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, like.stat().st_mode & 0o666 | 0o600)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, _mode_within(like))
         try:
             _sync_folder(path.parent)
         except BaseException:
@@ -141,16 +184,8 @@ def _sign(lock_descriptor: int) -> None:
         os.ftruncate(lock_descriptor, os.pwrite(lock_descriptor, name, 0))
 
 
-def _write_new(path: Path, data: bytes, like: Path | None) -> None:
-    remove(path)
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if like else 0o666)
-    try:
-        write_all(descriptor, data)
-        if like:
-            _copy_permissions(like, descriptor)
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _mode_within(model: Path) -> int:
+    return model.stat().st_mode & 0o666 | 0o600
 
 
 def _copy_permissions(model: Path, descriptor: int) -> None:

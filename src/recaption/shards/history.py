@@ -8,6 +8,8 @@ from pathlib import Path
 
 from recaption.errors import InputError
 from recaption.shards import disk, stored
+from recaption.shards.layout import Layout
+from recaption.shards.records import Goal
 from recaption.shards.settings import Settings
 
 _LOCK_SECONDS = 60
@@ -22,15 +24,26 @@ class Run:
     model_name: str
     started: str
     overwrite: bool
-    retry_only: bool  # It retries failed rows with settings that are not the field's own.
+    retry_only: bool  # It retries or rechecks rows with settings that are not the field's own.
+    recheck: bool = False  # It redoes rows whose stored text fails the checks.
     undone: bool = False
+
+
+@dataclass(frozen=True)
+class Mode:
+    """Which rows a worker redoes."""
+
+    overwrite: bool = False
+    retry_failed: bool = False
+    recheck: bool = False
 
 
 class History:
     def __init__(self, folder: Path, field: str) -> None:
-        self.field = field
+        self.folder, self.field = folder, field
         self._path = _settings_folder(folder) / f"{stored.field_stem(field)}.settings"
         self.runs: list[Run] = []
+        self.layouts: dict[str, Layout] = {}  # By format.
         self.overwriting = False  # Whether the latest worker had --overwrite: `status` counts as it would.
         self._load()
 
@@ -51,12 +64,17 @@ class History:
         """The field's present settings."""
         return next((run.settings for run in reversed(self.live_runs) if not run.retry_only), None)
 
-    def admit(self, settings: Settings, *, overwrite: bool, retry_failed: bool) -> bool:
-        """Raise InputError unless a worker may use these settings. Say whether only on failed rows."""
+    @property
+    def goal(self) -> Goal:
+        """That of the field's latest worker. For a field that has no run, any text is done."""
+        return Goal(self.field) if self.settings is None else self.settings.goal(self.field, self.overwriting)
+
+    def admit(self, settings: Settings, mode: Mode) -> bool:
+        """Raise InputError unless a worker may use these settings. Say whether only on rows that failed."""
         present = self.settings
-        if present is None or present == settings or overwrite:
+        if present is None or present == settings or mode.overwrite:
             return False
-        if retry_failed and present.sources == settings.sources:
+        if (mode.retry_failed or mode.recheck) and present.sources == settings.sources:
             return True
         model_name = next(run.model_name for run in reversed(self.runs) if run.settings == present)
         differences = present.differences(settings, model_name)
@@ -65,16 +83,19 @@ class History:
             "use those, or --output_key for another field, or --overwrite to redo it"
         )
 
-    def join(self, settings: Settings, model_name: str, *, overwrite: bool, retry_failed: bool) -> Run:
+    def join(self, settings: Settings, layout: Layout, model_name: str, mode: Mode) -> Run:
         """Return the last run if this worker continues it, or else start one."""
         with self._editing():
-            retry_only = self.admit(settings, overwrite=overwrite, retry_failed=retry_failed)
-            self.overwriting = overwrite
+            retry_only = self.admit(settings, mode)
+            self._keep_layout(layout)
+            self.overwriting = mode.overwrite
             last = self.runs[-1] if self.runs else None
-            if last and not last.undone and last.settings == settings and (last.overwrite or not overwrite):
+            is_same = last and not last.undone and (last.settings, last.recheck) == (settings, mode.recheck)
+            if last and is_same and (last.overwrite or not mode.overwrite):
                 return last
             started = datetime.now(UTC).isoformat(timespec="seconds")
-            self.runs.append(Run(len(self.runs) + 1, settings, model_name, started, overwrite, retry_only))
+            kind = mode.overwrite, retry_only, mode.recheck
+            self.runs.append(Run(len(self.runs) + 1, settings, model_name, started, *kind))
         return self.runs[-1]
 
     def end_overwriting(self) -> None:
@@ -85,6 +106,16 @@ class History:
         with self._editing():
             self.overwriting = False
             self.runs = [replace(run, undone=run.undone or run.number in numbers) for run in self.runs]
+
+    def _keep_layout(self, layout: Layout) -> None:
+        if not self.live_runs:
+            self.layouts.clear()
+        kept = self.layouts.setdefault(layout.format, layout)
+        if kept != layout:
+            raise InputError(
+                f"another worker has begun field {self.field!r} with other --records or --id_key"
+            )
+        self.layouts[layout.format] = replace(kept, listed=kept.listed or layout.listed)
 
     @contextmanager
     def _editing(self) -> Iterator[None]:
@@ -100,13 +131,16 @@ class History:
 
     def _encode(self) -> bytes:
         runs = [asdict(run) for run in self.runs]
-        return stored.encode({"field": self.field, "overwriting": self.overwriting, "runs": runs}, indent=2)
+        layouts = [asdict(layout) for layout in self.layouts.values()]
+        content = {"field": self.field, "overwriting": self.overwriting, "layouts": layouts, "runs": runs}
+        return stored.encode(content, indent=2)
 
     def _load(self) -> None:
         if (data := disk.read(self._path)) is not None:
             with stored.decoding(self._path):
                 content = stored.decode(data, self._path)
                 self.overwriting = content["overwriting"]
+                self.layouts = {each["format"]: Layout.from_json(each) for each in content["layouts"]}
                 self.runs = [
                     Run(**run | {"settings": Settings(**run["settings"])}) for run in content["runs"]
                 ]

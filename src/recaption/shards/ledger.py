@@ -1,154 +1,171 @@
-"""The rules of the second run, for one field of one shard. Works in memory, and touches no file."""
+"""The rules of the second run, for one field of one row."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from typing import Literal
 
-from recaption.shards.document import ABSENT, Cell, Document, is_text
 from recaption.shards.errors import ShardError
-from recaption.shards.records import Change, Entry, Goal, Record, Summary, Tally, Task, value_hash
+from recaption.shards.formats.base import ABSENT, Cell, Output, Row, is_text
+from recaption.shards.layout import Identity
+from recaption.shards.manifest import Line
+from recaption.shards.records import UNREADABLE, Change, Entry, Goal, Record, Task, value_hash
+from recaption.shards.undo import Undo
 
 
-class Ledger:
-    """A document together with the records that are still true of it."""
+class RowLedger:
+    """A row, with its journal lines folded in, and the record that is still true of it.
 
-    def __init__(
-        self,
-        document: Document,
-        goal: Goal,
-        manifest: Mapping[str, Record],
-        read_undo: Callable[[], Iterable[Change]],
-    ) -> None:
-        self.document, self.goal = document, goal
-        self.records: dict[str, Record] = {}
-        self.changes: list[Change] = []  # Not yet in the undo file.
-        self._read_undo = read_undo
-        self._new_originals: dict[tuple[str, str], Cell] = {}
-        for key in document.rows:
-            value, record = self._value(key, goal.field), manifest.get(key)
-            if record and record.output == value_hash(value):
-                self.records[key] = record
-            elif is_text(value) and not goal.in_place:
-                self.records[key] = Record(value_hash(value))
-            elif is_text(value) and (record := self._stored_rewrites.get((key, value_hash(value)))):
-                # The shard was rolled back, or the manifest lost. Our text must not pass for an original.
-                self.records[key] = record
+    Use it before the next row is read.
+    """
 
-    def tasks(self, *, pending: bool = True, failed: bool = False) -> Iterator[Task]:
-        # A retry that is still in the journal was cut short, so its rows have had this attempt.
-        retries = (change for change in self.changes if change.after.attempts > 1)
-        retried = {change.key for change in retries if change.after.settings == self.goal.settings}
-        for key in self.document.rows:
-            record = self._counted(key)
-            if record is None and pending:
-                yield self.task(key)
-            elif record and record.reason and failed and key not in retried:
-                yield self.task(key, record.attempts)
+    __slots__ = (
+        *("_fault", "_goal", "_undo", "changed", "fresh", "identity", "journalled", "kept", "output"),
+        *("output_hash", "position", "retried", "row"),
+    )
 
-    def task(self, key: str, attempts: int = 0) -> Task:
-        source = self._source(key, self.goal.source_field)
-        return Task(key, source, value_hash(self._value(key, self.goal.field)), attempts)
+    def __init__(self, row: Row, position: int, identity: Identity, goal: Goal, undo: Undo) -> None:
+        self.row, self.position, self.identity, self._goal, self._undo = row, position, identity, goal, undo
+        self.output = row.get(goal.field)
+        self.output_hash = value_hash(self.output)
+        self.kept: Record | None = None  # What the manifest keeps. It may be of another source.
+        self.fresh: Record | None = None  # The same, unless the source has changed.
+        self.journalled = self.retried = self.changed = False
+        self._fault: Record | None = None
+        if row.fault or identity.lacks:
+            why = (
+                ("malformed_row", row.fault) if row.fault else ("missing_id", f"it has no {identity.lacks!r}")
+            )
+            self._fault = Record(self.output_hash, None, UNREADABLE, reason=why[0], detail=why[1])
 
-    def failures(self) -> Iterator[tuple[str, Record]]:
-        for key in self.document.rows:
-            if (record := self._counted(key)) and record.reason:
-                yield key, record
+    @property
+    def key(self) -> str:
+        return self.identity.key
 
-    def summary(self) -> Summary:
-        records = [record for key in self.document.rows if (record := self._fresh(key))]
-        done = Counter(record.settings for record in records if not record.reason)
-        failed = Counter(record.settings for record in records if record.reason)
-        return Summary(self.goal.source_field, done, failed, len(self.document.rows) - len(records))
-
-    def tally(self) -> Tally:
-        records = map(self._counted, {change.key for change in self.changes})
-        return self.summary().tally(self.goal, sum(1 for record in records if record and not record.reason))
-
-    def apply(self, entry: Entry, source_field: str) -> None:
-        """Fold in a finished row, unless its source or its output field has changed since it was taken."""
-        key, field = entry.key, self.goal.field
-        if entry.field != field or key not in self.document.rows:
-            return
-        if entry.replaces != value_hash(self._value(key, field)):
-            return
-        if entry.source != value_hash(self._source(key, source_field)):
-            return
-        cell, in_place = self.document.cell(key, field), source_field == field
-        if in_place and cell:
-            original = self._new_originals[key, entry.source] = self._original(key) or cell
-            self.document.put(key, field, original if entry.text is None else entry.text)
-        else:
-            self.document.put(key, field, entry.text)
-        output = value_hash(self._value(key, field))
-        record = Record(
-            output,
-            entry.source,
-            entry.settings,
-            entry.run,
-            entry.attempts,
-            in_place,
-            entry.reason,
-            entry.detail,
-        )
-        self.changes.append(Change(key, cell, self.records.get(key), record))
-        self.records[key] = record
-
-    def revert(self, runs: range) -> int:
-        """Take back what these runs did, except to rows edited since. Count the values that change."""
-        field = self.goal.field
-        before: dict[str, str] = {}
-        for change in reversed([*self._read_undo(), *self.changes]):
-            if change.after.run in runs and self.records.get(change.key) == change.after:
-                before.setdefault(change.key, change.after.output)
-                self.document.put(change.key, field, change.cell)
-                if change.before:
-                    self.records[change.key] = change.before
-                else:
-                    del self.records[change.key]
-        return sum(value_hash(self._value(key, field)) != output for key, output in before.items())
-
-    def _counted(self, key: str) -> Record | None:
+    @property
+    def record(self) -> Record | None:
         """The record of a row that is done or has failed. None if the row is pending."""
-        record = self._fresh(key)
-        return None if record and self.goal.overwrite and record.settings != self.goal.settings else record
-
-    def _fresh(self, key: str) -> Record | None:
-        """A row's record, unless its source has changed."""
-        record = self.records.get(key)
-        if record is None or self.goal.source_field is None:
-            return record
-        if self.goal.in_place:
-            return record if record.in_place else None
-        source = self._value(key, self.goal.source_field)
-        if record.source in (None, value_hash(source)):
-            return record
-        # Dropping a source, to save space perhaps, must not cost the caption that was made from it.
-        return None if record.reason or is_text(source) else record
-
-    def _value(self, key: str, field: str | None) -> object:
-        return ABSENT if field is None else self.document.fields(key).get(field, ABSENT)
-
-    def _source(self, key: str, source_field: str | None) -> object:
-        original = self._original(key) if source_field == self.goal.field else None
-        return original.value if original else self._value(key, source_field)
-
-    def _original(self, key: str) -> Cell | None:
-        """What the field held, if it now holds our rewrite of that."""
-        record = self.records.get(key)
-        if not record or not record.in_place or record.reason:
+        record, goal = self.fresh, self._goal
+        if record and goal.overwrite and record.settings not in (goal.settings, UNREADABLE):
             return None
-        wanted = (key, str(record.source))
-        if original := self._new_originals.get(wanted) or self._stored_originals.get(wanted):
-            return original
-        raise ShardError(f"row {key!r} cannot be redone: its original is not in the undo file")
+        return record
 
-    @cached_property
-    def _stored_originals(self) -> dict[tuple[str, str], Cell]:
-        changes = (change for change in self._read_undo() if change.after.in_place)
-        return {(key, value_hash(cell.value)): cell for key, cell, _, _ in changes if cell}
+    @property
+    def state(self) -> Literal["done", "failed", "pending"]:
+        record = self.record
+        return "pending" if record is None else "failed" if record.reason else "done"
 
-    @cached_property
-    def _stored_rewrites(self) -> dict[tuple[str, str], Record]:
-        """The latest record of each text that we ever put in place of a different one."""
-        records = ((key, after) for key, _, _, after in self._read_undo() if after.in_place)
-        return {(key, each.output): each for key, each in records if each.output != each.source}
+    @property
+    def is_readable(self) -> bool:
+        return self._fault is None
+
+    @property
+    def sources(self) -> dict[str, object]:
+        """The source values by the recipe's names, without those that the row lacks.
+
+        A field that was rewritten onto itself gives its original.
+        """
+        values = ((name, self._source(path)) for name, path in self._goal.sources.items())
+        return {name: value for name, value in values if value is not ABSENT}
+
+    def task(self, attempts: int = 0) -> Task:
+        goal = self._goal
+        if goal.in_place and self.kept and self.kept.hides_original and self._source(goal.field) is ABSENT:
+            raise ShardError(f"row {self.key!r} cannot be redone: its original is not in the undo file")
+        return Task(self.key, self.sources, self.hash_source(goal.paths), self.output_hash, attempts)
+
+    def hash_source(self, paths: tuple[str, ...]) -> str:
+        return ",".join([self._hash_of(path) for path in paths])
+
+    def recognize(self, line: Line | None) -> None:
+        """Take the row's line of the manifest, if that still describes it."""
+        in_place = self._goal.in_place
+        if self._fault:
+            return
+        if line and line.output == self.output_hash and (line.record or in_place):
+            self.kept = line.record
+        elif not in_place:
+            self.kept = Record(self.output_hash) if self._goal.is_output(self.output) else None
+        elif self._goal.is_output(self.output):
+            # Our text must not pass for an original, if the shard was rolled back or the manifest lost.
+            self.kept = self._undo.find_rewrite(self.identity, self.output_hash)
+
+    def apply(self, entry: Entry, source_paths: tuple[str, ...]) -> None:
+        """Fold in a finished task, unless the source or the output field has changed since it was taken."""
+        field, before = self._goal.field, self.kept
+        if self._fault or entry.field != field or entry.replaces != self.output_hash:
+            return
+        if entry.source != self.hash_source(source_paths) or _is_superseded(entry, before):
+            return
+        cell, value, shown = self.row.cell(field), entry.value, None
+        original = self._hash_of(field) if field in source_paths else None
+        put: Output | Cell | None = value
+        if original and before and before.hides_original:
+            if value is None:
+                if (first := self._undo.change_of_original(before)) is None:
+                    return
+                put = first.cell
+        elif original:
+            put = cell if value is None else value
+            if isinstance(self.output, str) and not (cell and cell.value == self.output):
+                shown = self.output
+        self._put(put, cell)
+        why = entry.reason, entry.detail, entry.last_text
+        after = Record(
+            self.output_hash, entry.source, entry.settings, entry.run, entry.attempts, original, *why
+        )
+        self.kept = self._undo.add(Change(self.key, self.identity.mark, cell, shown, before, after))
+        self.journalled = True
+        self.retried = entry.retry and entry.settings == self._goal.settings
+
+    def revert(self, runs: range) -> bool:
+        """Take back what these runs did. Say False if the undo file lacks some of it."""
+        while (record := self.kept) and record.run in runs:
+            if (change := self._undo.change_of(record)) is None:
+                return False
+            self._put(change.cell, self.row.cell(self._goal.field))
+            self.kept = change.before
+        return True
+
+    def settle(self) -> None:
+        """Work out `fresh`, after any change."""
+        record = self.kept
+        self.fresh = self._fault or (record if record and self._has_its_source(record) else None)
+
+    def line(self) -> Line:
+        return Line(self.identity.mark, self.identity.anchor, self.output_hash, self.kept)
+
+    def _has_its_source(self, record: Record) -> bool:
+        paths = self._goal.paths
+        if self._goal.in_place and record.original is None:
+            return False
+        if not paths or record.source is None or record.source == self.hash_source(paths):
+            return True
+        # Dropping a source, to save space perhaps, must not cost the caption that was made from it.
+        hashes = record.source.split(",")
+        changed = (path for path in paths if self._hash_of(path) not in hashes)
+        return not record.reason and not any(is_text(self.row.get(path)) for path in changed)
+
+    def _hash_of(self, path: str) -> str:
+        if path != self._goal.field:
+            return value_hash(self.row.get(path))
+        return (self.kept and self.kept.original) or self.output_hash
+
+    def _source(self, path: str) -> object:
+        if path != self._goal.field or not (self.kept and self.kept.hides_original):
+            return self.row.get(path)
+        change = self._undo.change_of_original(self.kept)
+        original = change and (change.shown or (change.cell and change.cell.value))
+        return original if value_hash(original) == self.kept.original else ABSENT
+
+    def _put(self, value: Output | Cell | None, old_cell: Cell | None) -> None:
+        field, old_hash = self._goal.field, self.output_hash
+        self.row.put(field, value)
+        self.output = self.row.get(field)
+        self.output_hash = value_hash(self.output)
+        self.changed = self.changed or self.output_hash != old_hash or self.row.cell(field) != old_cell
+
+
+def _is_superseded(entry: Entry, record: Record | None) -> bool:
+    """Overlapping ranges, and rows with equal sources, give a row lines for a state that it has left."""
+    if not (record and record.reason):
+        return entry.retry
+    same = (record.source, record.settings) == (entry.source, entry.settings)
+    return same and entry.reason is not None and record.attempts >= entry.attempts

@@ -1,54 +1,124 @@
-"""Which files are shards, and in which order they are numbered."""
+"""From the flags that say where the data is to its shards, in the order in which they are numbered."""
 
-import json
 import logging
-import os
-import re
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from recaption.errors import InputError
-from recaption.shards.json_document import detect_encoding
-from recaption.shards.shard import Shard
+from recaption.shards import disk
+from recaption.shards.formats.registry import format_name
+from recaption.shards.history import History
+from recaption.shards.inventory import Inventory
+from recaption.shards.layout import FORMATS, Layout
+from recaption.shards.shard import TEXT_FOLDER, Shard, shards_with_state
+from recaption.shards.wids import json_name, read_info
 
 logger = logging.getLogger("recaption")
 
-_INDEX_ENDINGS = ("_info.json", "_stats.json")
-_WIDS_MARK = re.compile(r'"wids_version"\s*:\s*\d|"shardlist"\s*:\s*\[')
-_WHOLE_NUMBER = re.compile(r"([0-9]{1,18})(\.0*)?")  # Data frames write 4 as 4.0, or as "4".
-_HEAD_BYTES = 1 << 14
 _NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Location:
+    """The data flags. One that was not given is taken from the field's stored layout."""
+
+    data_path: Path
+    info_path: Path | None = None
+    save_dir: Path | None = None
+    format: str | None = None
+    records: str | None = None
+    id_keys: tuple[str, ...] = ()
+
+    @property
+    def is_folder(self) -> bool:
+        try:
+            self.data_path.stat()
+            return self.data_path.is_dir()
+        except OSError as error:
+            raise InputError(f"cannot read {self.data_path}: {error.strerror}") from error
+
+    @property
+    def input_folder(self) -> Path:
+        return self.data_path if self.is_folder else self.data_path.parent
+
+    @property
+    def folder(self) -> Path:
+        """Where results and stored state are."""
+        given = self.input_folder
+        if self.save_dir and self.save_dir.resolve() == given.resolve():
+            raise InputError("--save_dir is the input's own folder: leave it out to rewrite in place")
+        return self.save_dir or given
 
 
 @dataclass(frozen=True)
 class DataSet:
     folder: Path
     shards: list[Shard]
-    qserve_names: list[str]  # What QServe's script would number: every name that ends in .json.
+    is_settled: bool = False  # Whether the layout is a field's stored one.
+    qserve_names: Sequence[str] = ()  # What QServe's script would number: every name that ends in .json.
+    others: str = ""  # Says which other formats the folder has, if JSON was chosen over them.
+
+    @property
+    def layout(self) -> Layout:
+        return self.shards[0].layout
+
+    def with_layout(self, layout: Layout) -> "DataSet":
+        def changed(shard: Shard) -> Shard:
+            return replace(shard, layout=layout, origin=shard.origin and changed(shard.origin))
+
+        return replace(self, shards=list(map(changed, self.shards)))
 
     def numbering_note(self) -> str | None:
         """Say so if some index means another shard to us than to QServe."""
-        for index, shard in enumerate(self.shards):
+        for index, shard in enumerate(self.shards if self.qserve_names else ()):
             theirs = self.qserve_names[index] if index < len(self.qserve_names) else "nothing"
             if theirs != shard.name:
                 return f"shards are numbered differently from QServe: {index} is {shard.name}, not {theirs}"
         return None
 
 
-def find_shards(data_path: Path, info_path: Path | None = None) -> DataSet:
-    """List a folder's shards, or take a file as the only one. Raise InputError if there is none."""
+def find_shards(location: Location, field: str | None = None, *, writing: bool = False) -> DataSet:
+    """List a folder's shards, or take a file as the only one. Raise InputError if there is none.
+
+    With a `field`, they are read as they were when it was written.
+    """
+    history = History(location.folder, field) if field else None
+    if history and writing and not history.live_runs:
+        history = None
     try:
-        if data_path.is_dir():
-            return _list_folder(data_path, info_path)
-        data_path.stat()
+        inventory = Inventory(location.input_folder)
+        if location.is_folder:
+            return _list_folder(location, inventory, history, writing)
     except OSError as error:
-        raise InputError(f"cannot read {data_path}: {error.strerror}") from error
-    counts = _read_info(info_path) if info_path else {}
-    if info_path and data_path.name not in counts:
-        raise InputError(f"{info_path} does not list {data_path.name}")
-    return DataSet(data_path.parent, [Shard(data_path, counts.get(data_path.name))], [data_path.name])
+        raise InputError(f"cannot read {location.input_folder}: {error.strerror}") from error
+    name = location.data_path.name
+    shard_format = location.format or _format_of_file(name, inventory, history)
+    if shard_format == "txt":
+        raise InputError(f"caption files are read as a folder: give --data_path {location.input_folder}")
+    if shard_format == "tar":
+        name = next(
+            (each for each in inventory.names("tar") if inventory.tar_of(each) == location.data_path), name
+        )
+    counts = read_info(location.info_path) if location.info_path else {}
+    if location.info_path and name not in counts:
+        raise InputError(f"{location.info_path} does not list {name}")
+    return _data_set(location, inventory, history, shard_format, {name: counts.get(name)})
+
+
+def find_written(location: Location, field: str) -> tuple[list[Shard], list[str]]:
+    """The shards of a folder on which a field has been worked, listed or not, and the names of those gone."""
+    history, inventory = History(location.folder, field), Inventory(location.folder)
+    shards, gone = [], []
+    for name in sorted(shards_with_state(location.folder, field)):
+        if name == TEXT_FOLDER or inventory.tar_of(name) or disk.exists(location.folder / name):
+            shard_format = "txt" if name == TEXT_FOLDER else _format_of_file(name, inventory, history)
+            shards += _data_set(
+                Location(location.folder), inventory, history, shard_format, {name: None}
+            ).shards
+        else:
+            gone.append(name)
+    return shards, gone
 
 
 def first_of(names: Sequence[str]) -> str:
@@ -57,68 +127,86 @@ def first_of(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _list_folder(folder: Path, info_path: Path | None) -> DataSet:
-    with os.scandir(folder) as entries:
-        is_folder = {entry.name: entry.is_dir() for entry in entries}
-    names = sorted(name for name in is_folder if name.endswith(".json"))
-    # A file that has a tar is a shard, so the usual large folder is listed without opening anything.
-    beside_tar = {_json_name(name) for name in is_folder if name.endswith(".tar")}
-
-    def is_shard(name: str) -> bool:
-        if is_folder[name] or name.startswith("."):
-            return False
-        return name in beside_tar or not (name.endswith(_INDEX_ENDINGS) or _is_wids_index(folder / name))
-
-    if info_path:
-        counts = _read_info(info_path)
-        if unlisted := [name for name in names if name not in counts and is_shard(name)]:
-            logger.warning("leaving out %s, which %s does not list", first_of(unlisted), info_path)
-        return DataSet(folder, [Shard(folder / name, rows) for name, rows in counts.items()], names)
-    if shards := [Shard(folder / name) for name in names if is_shard(name)]:
-        return DataSet(folder, shards, names)
-    raise InputError(f"{folder} holds no shards (*.json)")
-
-
-def _is_wids_index(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
-            if not _WIDS_MARK.search(head.decode(detect_encoding(head), "ignore")):
-                return False
-            content = json.loads(head + file.read())  # The mark may be only a field of a shard's rows.
-    except OSError:
-        return False  # It keeps its number, and fails as a shard.
-    except (ValueError, RecursionError):
-        return True  # An index that is half-written must not shift the numbering.
-    return not (isinstance(content, dict) and all(isinstance(row, dict) for row in content.values()))
+def _list_folder(location: Location, inventory: Inventory, history: History | None, writing: bool) -> DataSet:
+    stored = [each for each in history.layouts.values() if each.listed or not writing] if history else []
+    stored.sort(key=lambda layout: not layout.listed)
+    counts = read_info(location.info_path) if location.info_path else None
+    chosen = location.format or (stored[0].format if stored else None)
+    shard_format = chosen or _choose_format(inventory, counts)
+    names = inventory.names(shard_format) or ([TEXT_FOLDER] if chosen == "txt" else [])
+    if counts and shard_format == "txt":
+        raise InputError("--info_path numbers shards, and a folder of caption files is only one")
+    if counts and (unlisted := [name for name in names if name not in counts]):
+        logger.warning("leaving out %s, which %s does not list", first_of(unlisted), location.info_path)
+    if not (counts or names):
+        raise InputError(f"{inventory.folder} holds no shards in the format {shard_format}")
+    data = _data_set(
+        location, inventory, history, shard_format, dict(counts or dict.fromkeys(names)), listed=True
+    )
+    if shard_format != "json":
+        return data
+    others = [] if chosen else [each for each in FORMATS[1:-1] if inventory.names(each)]
+    return replace(
+        data, qserve_names=[n for n in inventory.all_names if n.endswith(".json")], others=", ".join(others)
+    )
 
 
-def _json_name(tar_name: str) -> str:
-    return tar_name.replace(".tar", ".json")
+def _choose_format(inventory: Inventory, counts: dict[str, int] | None) -> str:
+    present = inventory.present()
+    if counts:
+        listed = (each for each, names in present.items() if any(name in counts for name in names))
+        return next(listed, "json")
+    if len(present) == 1:
+        return next(iter(present))
+    if not present:
+        raise InputError(f"{inventory.folder} holds no shards (the formats are {', '.join(FORMATS)})")
+
+    def shown(shard_format: str, names: list[str]) -> str:
+        files = (
+            [tar.name for name in names if (tar := inventory.tar_of(name))]
+            if shard_format == "tar"
+            else names
+        )
+        return f"{shard_format} ({'caption files' if shard_format == 'txt' else first_of(files)})"
+
+    there = ", ".join(shown(*each) for each in present.items())
+    raise InputError(f"{inventory.folder} holds several formats; give --format one of: {there}")
 
 
-def _read_info(path: Path) -> dict[str, int]:
-    """Each shard's name and sample count, in the order of a wids file."""
-    try:
-        info = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    entries = info.get("shardlist") if isinstance(info, dict) else None
-    if not isinstance(entries, list) or not entries:
-        raise InputError(f'{path} is not a wids index: it has no shards in a "shardlist"')
-    listed = []
-    for index, entry in enumerate(entries):
-        fields = entry if isinstance(entry, dict) else {}
-        name = PurePosixPath(url).name if isinstance(url := fields.get("url"), str) else ""
-        count = _WHOLE_NUMBER.fullmatch(str(fields.get("nsamples")))
-        if not name.strip(".") or not name.isprintable() or not count:
-            raise InputError(f'{path}: entry {index} needs a "url" and a whole number of "nsamples"')
-        listed.append((_json_name(name), int(count[1])))
-    [(name, times)] = Counter(name for name, _ in listed).most_common(1)
-    if times > 1:
-        raise InputError(f"{path} lists {name} {times} times")
-    return dict(listed)
+def _format_of_file(name: str, inventory: Inventory, history: History | None) -> str:
+    by_name = "tar" if json_name(name) else "txt" if name.lower().endswith(".txt") else format_name(name)
+    if history and history.layouts and name in shards_with_state(history.folder, history.field):
+        if "tar" in history.layouts and inventory.tar_of(name):
+            return "tar"
+        if by_name not in history.layouts:  # It was read with --format.
+            return next(reversed(history.layouts))
+    return by_name or "json"
+
+
+def _data_set(
+    location: Location,
+    inventory: Inventory,
+    history: History | None,
+    shard_format: str,
+    counts: dict[str, int | None],
+    listed: bool = False,
+) -> DataSet:
+    stored = history.layouts.get(shard_format) if history else None
+    if history and stored:
+        stored.require(history.field, location.records, location.id_keys)
+    layout = replace(stored or Layout(shard_format, location.records, location.id_keys), listed=listed)
+    written = inventory.written_endings if shard_format == "txt" else ()
+    saved = (
+        tuple(each.field for each in History.of_all_fields(location.folder)) if shard_format == "txt" else ()
+    )
+    shards = []
+    for name, rows in counts.items():
+        tar = inventory.tar_of(name)
+        if shard_format == "tar" and tar is None:  # It fails as a shard, and keeps its number.
+            tar = (inventory.folder / name).with_suffix(".tar")
+        shard = Shard(inventory.folder / name, layout, rows, tar, written + saved)
+        if location.save_dir:
+            link = tar and location.save_dir / tar.name
+            shard = replace(shard, path=location.save_dir / name, tar=link, origin=shard)
+        shards.append(shard)
+    return DataSet(location.folder, shards, is_settled=stored is not None)

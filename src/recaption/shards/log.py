@@ -3,21 +3,46 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from recaption.shards import disk, stored
+from recaption.shards.errors import WriteError
 
 SYNC_SECONDS = 0.5
 
 
 def read_log(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield the whole lines. A torn one is a proper prefix of a JSON object, so it never parses."""
-    for line in (disk.read(path) or b"").split(b"\n"):
-        try:
-            yield stored.decode(line, path)
-        except (ValueError, TypeError, KeyError):
-            continue
+    if file := disk.open_if_there(path):
+        with file:
+            yield from (line for _, line in read_lines(file, path))
+
+
+def read_lines(file: BinaryIO, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the whole lines, each with its offset."""
+    with disk.reading(path):
+        offset = file.seek(0)
+        for data in file:
+            if (line := _decode(data, path)) is not None:
+                yield offset, line
+            offset += len(data)
+
+
+def line_at(file: BinaryIO, path: Path, offset: int) -> dict[str, Any] | None:
+    try:
+        file.seek(offset)
+        return _decode(file.readline(), path)
+    except OSError as error:
+        raise disk.unreadable(path, error) from error
+
+
+def _decode(data: bytes, path: Path) -> dict[str, Any] | None:
+    """A torn line is a proper prefix of a JSON object, so it never parses."""
+    try:
+        return stored.decode(data, path)
+    except (ValueError, TypeError, KeyError):
+        return None
 
 
 class AppendLog:
@@ -29,7 +54,9 @@ class AppendLog:
     def __init__(self, path: Path, like: Path) -> None:
         self._path = path
         self._descriptor = disk.open_for_append(path, like)
-        self._may_be_torn = os.fstat(self._descriptor).st_size > 0
+        size = os.fstat(self._descriptor).st_size
+        self._may_be_torn = size > 0
+        self.end = size + self._may_be_torn  # The offset of the next line.
         self._unsynced = threading.Event()
         self._closing = threading.Event()
         self._sync_error: OSError | None = None
@@ -37,7 +64,10 @@ class AppendLog:
         self._syncer.start()
 
     def append(self, lines: Iterable[Mapping[str, Any]]) -> None:
-        data = b"".join(map(stored.encode, lines))
+        self.write(b"".join(map(stored.encode, lines)))
+
+    def write(self, data: bytes) -> None:
+        self.end += len(data)
         if self._may_be_torn:
             data = b"\n" + data
         self._may_be_torn = True
@@ -59,6 +89,11 @@ class AppendLog:
                 os.fsync(self._descriptor)
             finally:
                 os.close(self._descriptor)
+
+    def abandon(self) -> None:
+        """Close after another error, which is the one to report."""
+        with suppress(WriteError):
+            self.close()
 
     def _sync_in_background(self) -> None:
         while not self._closing.wait(SYNC_SECONDS):

@@ -1,35 +1,84 @@
-"""The manifest: a line of counts, so that a skip reads little, and then a line with every row's record."""
+"""The manifest: a line for each row, in order, and then one of counts, so that a skip reads little."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from recaption.shards import disk, stored
 from recaption.shards.disk import Stamp
 from recaption.shards.records import Record, Summary
 
+_TAIL_BYTES = 4096
 
-class Header(NamedTuple):
+
+class Footer(NamedTuple):
     stamp: Stamp  # Of the shard that was counted.
+    reading: str  # A digest of how it was read: the layout and the source fields.
     summary: Summary
+    journals: list[str]  # The files that the commit folded in.
+    added_column: bool  # Whether the shard lacked the field's column until we wrote it.
+
+    def encode(self) -> bytes:
+        return stored.encode(self._asdict() | {"summary": vars(self.summary)})
 
 
-def encode(stamp: Stamp, summary: Summary, records: Mapping[str, Record]) -> bytes:
-    header = {"shard": stamp._asdict(), **vars(summary)}
-    return stored.encode(header) + stored.encode({"rows": dict(sorted(records.items()))})
+class Line(NamedTuple):
+    mark: str
+    anchor: str | None
+    output: str
+    record: Record | None
+
+    def encode(self) -> bytes:
+        rest = self.record[1:] if self.record else ()
+        return f"{stored.compact((self.mark, self.anchor, self.output, *rest))}\n".encode()
 
 
-def read_header(path: Path) -> Header | None:
-    with disk.reading(path), suppress(FileNotFoundError), path.open("rb") as file, stored.decoding(path):
-        header = stored.decode(file.readline(), path)
-        return Header(Stamp(**header.pop("shard")), Summary(**header))
-    return None
+class Manifest:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file = path, file
+        with disk.reading(path), stored.decoding(path):
+            last = _last_line(file)
+            self._end = file.seek(0, os.SEEK_END) - len(last)
+            content = stored.decode(last, path)
+            parts: dict[str, Any] = {
+                "stamp": Stamp(*content["stamp"]),
+                "summary": Summary(**content["summary"]),
+            }
+            self.footer = Footer(**content | parts)
+
+    def lines(self, offset: int = 0) -> Iterator[tuple[int, Line]]:
+        """Each row's line and its offset. Several of these iterators may be in use at once."""
+        with disk.reading(self._path), stored.decoding(self._path):
+            while offset < self._end:
+                self._file.seek(offset)
+                data = self._file.readline()
+                yield offset, _decode(data)
+                offset += len(data)
+
+    def line_at(self, offset: int) -> Line:
+        return next(self.lines(offset))[1]
 
 
-def read_records(path: Path) -> dict[str, Record]:
-    if (data := disk.read(path)) is None:
-        return {}
-    with stored.decoding(path):
-        rows = stored.decode(data.partition(b"\n")[2], path)["rows"]
-        return {key: Record(*row) for key, row in rows.items()}
+def read_footer(path: Path) -> Footer | None:
+    if (file := disk.open_if_there(path)) is None:
+        return None
+    with file:
+        return Manifest(path, file).footer
+
+
+def _decode(data: bytes) -> Line:
+    mark, anchor, output, *rest = json.loads(data.decode())
+    return Line(mark, anchor, output, Record(output, *rest) if rest else None)
+
+
+def _last_line(file: BinaryIO) -> bytes:
+    size, length = file.seek(0, os.SEEK_END), _TAIL_BYTES
+    while True:
+        file.seek(max(0, size - length))
+        tail = file.read()
+        start = tail.rfind(b"\n", 0, -1) + 1
+        if start or length >= size:
+            return tail[start:]
+        length *= 4

@@ -1,44 +1,86 @@
 """The facts that we keep about rows: in the journal, the manifest and the undo file."""
 
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from recaption.shards import stored
-from recaption.shards.document import ABSENT, Cell
+from recaption.shards.formats.base import ABSENT, Cell, Output, as_text, is_text
+
+INHERITED = "inherited"
+UNREADABLE = "unreadable"
+"""Stand for a settings id: of text that we did not write, and of rows that no settings can help."""
+
+NOTHING_REPLACED, LOST = -1, -2
+"""Stand for a place in the undo file."""
+
+NOT_TEXT = ("absent", "null", "other")
 
 
 def value_hash(value: object) -> str:
-    """A digest of text. Other values are never a caption, so their kind is enough to see a change."""
+    """A digest of text or of parsed JSON. Of other values, the kind is enough to see a change."""
     if isinstance(value, str):
         return stored.digest(value)
+    if isinstance(value, list | dict):
+        with suppress(TypeError, ValueError):
+            return stored.digest(as_text(value))
     return "absent" if value is ABSENT else "null" if value is None else "other"
 
 
 @dataclass(frozen=True)
 class Goal:
-    """What a field should hold, and so which rows are pending."""
+    """What a field should hold, and so which rows are pending. Without sources, all text is done."""
 
     field: str
-    source_field: str | None = None
+    sources: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Paths by name.
     settings: str | None = None
     overwrite: bool = False
+    structured: bool = True  # Whether an array or an object counts as an output.
 
-    @property
+    @cached_property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(self.sources.values())
+
+    @cached_property
     def in_place(self) -> bool:
-        return self.field == self.source_field
+        return self.field in self.paths
+
+    def is_output(self, value: object) -> bool:
+        return is_text(value) or (self.structured and isinstance(value, list | dict) and bool(value))
+
+
+class Span(NamedTuple):
+    """The rows of one shard from `start` up to `end`, by position."""
+
+    start: int = 0
+    end: int | None = None
+
+    def has(self, position: int) -> bool:
+        return self.start <= position and (self.end is None or position < self.end)
+
+    def length(self, rows: int) -> int:
+        return len(range(rows)[self.start : self.end])
+
+
+WHOLE = Span()
 
 
 class Task(NamedTuple):
     """A row to be rewritten."""
 
     key: str
-    source: object
+    values: dict[str, object]  # By the recipe's names, without those that the row lacks.
+    source: str  # Their hashes.
     replaces: str  # The hash of what the output field holds now.
     attempts: int  # How many have failed.
 
 
 class Entry(NamedTuple):
-    """A line of the journal: a finished task, with its text or its reason for having none."""
+    """A line of the journal: a finished task, with its output or its reason for having none."""
 
     key: str
     field: str
@@ -47,36 +89,47 @@ class Entry(NamedTuple):
     source: str
     replaces: str
     attempts: int
-    text: str | None
-    reason: str | None
-    detail: str
+    value: Output | None = None
+    reason: str | None = None
+    detail: str = ""
+    last_text: str | None = None
+    retry: bool = False
 
 
 class Record(NamedTuple):
-    """A row of the manifest. It counts only while the field still has the hash `output`."""
+    """What the manifest says of a row. It counts only while the field still has the hash `output`."""
 
     output: str
     source: str | None = None
-    settings: str = "inherited"
+    settings: str = INHERITED
     run: int = 0
     attempts: int = 0
-    in_place: bool = False
+    original: str | None = None  # If the field was its own source, the hash of what it held.
     reason: str | None = None
     detail: str = ""
+    last_text: str | None = None
+    undo: int = NOTHING_REPLACED  # The offset of the undo line that has what this record replaced.
+
+    @property
+    def hides_original(self) -> bool:
+        return self.original is not None and self.reason is None
 
 
 class Change(NamedTuple):
     """A line of the undo file: the value and the record that a row had before it got record `after`."""
 
     key: str
+    mark: str
     cell: Cell | None
+    shown: str | None  # The original of a field rewritten onto itself, where the cell's value is not that.
     before: Record | None
     after: Record
 
     @classmethod
     def from_json(cls, line: dict[str, Any]) -> "Change":
         cell, before = line["cell"], line["before"]
-        return cls(line["key"], cell and Cell(*cell), before and Record(*before), Record(*line["after"]))
+        records = before and Record(*before), Record(*line["after"])
+        return cls(line["key"], line["mark"], cell and Cell(*cell), line["shown"], *records)
 
 
 @dataclass(frozen=True)
@@ -95,20 +148,25 @@ class Tally:
         return Tally(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Summary:
-    """A shard's counts by settings, from which the tally for any goal with this source field follows."""
+    """Counts by settings, from which the tally for any goal with the same source fields follows."""
 
-    source_field: str | None
-    done: dict[str, int]
-    failed: dict[str, int]
-    pending: int
+    done: dict[str, int] = dataclasses.field(default_factory=Counter)
+    failed: dict[str, int] = dataclasses.field(default_factory=Counter)
+    pending: int = 0
+
+    def add(self, record: Record | None) -> None:
+        if record is None:
+            self.pending += 1
+        else:
+            (self.failed if record.reason else self.done)[record.settings] += 1
 
     def tally(self, goal: Goal, journalled: int = 0) -> Tally:
         done, failed = sum(self.done.values()), sum(self.failed.values())
         outdated = sum(count for settings, count in self.done.items() if settings != goal.settings)
         if not goal.overwrite:
             return Tally(done, failed, self.pending, journalled, outdated)
-        failed_before = sum(count for settings, count in self.failed.items() if settings != goal.settings)
-        pending = self.pending + outdated + failed_before
-        return Tally(done - outdated, failed - failed_before, pending, journalled, outdated)
+        failed_now = sum(count for each, count in self.failed.items() if each in (goal.settings, UNREADABLE))
+        pending = self.pending + outdated + failed - failed_now
+        return Tally(done - outdated, failed_now, pending, journalled, outdated)

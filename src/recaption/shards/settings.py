@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from recaption.shards import stored
+from recaption.shards.records import Goal
 
 _EXCERPT = 50
 
@@ -24,14 +25,13 @@ class Settings:
     text: str = field(compare=False)
     structured: bool = field(compare=False)  # Whether its output is parsed JSON.
 
-    @property
-    def source_field(self) -> str:
-        return next(iter(self.sources.values()))
-
     @cached_property
     def id(self) -> str:
         decisive = [self.model, self.precision, self.sources, self.digest, self.options]
         return stored.digest(json.dumps(decisive, sort_keys=True))[:12]
+
+    def goal(self, output_field: str, overwrite: bool = False) -> Goal:
+        return Goal(output_field, self.sources, self.id, overwrite, self.structured)
 
     def differences(self, new: "Settings", model_name: str) -> str:
         """What differs, in terms of the flags that set it."""

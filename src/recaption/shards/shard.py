@@ -1,54 +1,61 @@
-"""A shard and its stored state, as anyone may read them: without a lock, and writing nothing."""
+"""Where a shard and its stored state are. Nothing here writes, or takes a lock."""
 
 import os
-import stat
-from collections.abc import Iterator
+import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from recaption.shards import disk, manifest, stored
 from recaption.shards.backup import Backup
+from recaption.shards.content import Content, FileContent
 from recaption.shards.disk import Stamp
-from recaption.shards.document import Document
-from recaption.shards.errors import BrokenShardError, ShardError
-from recaption.shards.history import History
-from recaption.shards.json_document import JsonDocument
-from recaption.shards.ledger import Ledger
-from recaption.shards.log import read_log
-from recaption.shards.records import Change, Entry, Goal, Tally
+from recaption.shards.errors import ShardError
+from recaption.shards.formats.base import View
+from recaption.shards.layout import Layout
+from recaption.shards.records import WHOLE, Goal, Span
+from recaption.shards.tar_content import TarContent
+from recaption.shards.text_folder import TextFolder, caption_files, folder_stamp
 
-MAX_SHARD_BYTES = 2 << 30
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A shard's content at one moment."""
-
-    data: bytes
-    document: Document
-    stamp: Stamp
-    from_backup: bool = False
+TEXT_FOLDER = ".txt"
+"""The name of the shard that a folder of caption files is. No file has it."""
 
 
-@dataclass(frozen=True)
 class FieldFiles:
-    manifest: Path
-    next_manifest: Path
-    journal: Path
-    undo: Path
-    staged_shard: Path
+    def __init__(self, shard: "Shard", field: str) -> None:
+        self._state, self._stem = shard.state, stored.field_stem(field)
+        self.manifest = shard.state / f"{self._stem}.manifest"
+        self.next_manifest = shard.state / f"{self._stem}.next"
+        self.undo = shard.state / f"{self._stem}.undo"
+        self.staged_shard = shard.target_state / f"{self._stem}.staged"
+
+    def journal(self, span: Span = WHOLE) -> Path:
+        part = "" if span == WHOLE else f".{span.start}-{'' if span.end is None else span.end}"
+        return self._state / f"{self._stem}{part}.journal"
+
+    def journals(self) -> dict[Path, Span]:
+        """Those that are there: one for the whole shard, and one for each range."""
+        pattern = re.compile(rf"{self._stem}(?:\.(\d+)-(\d+)?)?\.journal")
+        found = filter(None, map(pattern.fullmatch, disk.names_in(self._state)))
+        return {
+            self._state / each[0]: Span(int(each[1] or 0), int(each[2]) if each[2] else None)
+            for each in found
+        }
 
     def is_half_committed(self) -> bool:
-        """Whether a commit got as far as replacing the shard, and no further. See `ShardWriter`."""
+        """Whether a commit got as far as replacing the shard, and no further. See `Commit`."""
         return disk.exists(self.next_manifest) and not disk.exists(self.staged_shard)
 
 
 @dataclass(frozen=True)
 class Shard:
-    path: Path
+    path: Path  # The file that we write. Beside a tar, it need not be there yet.
+    layout: Layout = field(default_factory=Layout)
     expected_rows: int | None = None
+    tar: Path | None = None  # Read only if the format is `tar`.
+    written: tuple[str, ...] = ()  # In a folder of caption files: the endings that we write.
+    origin: "Shard | None" = None  # With --save_dir: the input, of which this is a copy.
 
     @property
     def name(self) -> str:
@@ -70,65 +77,65 @@ class Shard:
         return _state_folder(self.target)
 
     @property
+    def born_mark(self) -> Path:
+        """Says that we made this JSON, beside a tar."""
+        return self.state / "born"
+
+    @property
     def backup(self) -> Backup:
         return Backup(self.path, self.state)
 
-    def files(self, field: str) -> FieldFiles:
-        stem = stored.field_stem(field)
-        return FieldFiles(
-            manifest=self.state / f"{stem}.manifest",
-            next_manifest=self.state / f"{stem}.next",
-            journal=self.state / f"{stem}.journal",
-            undo=self.state / f"{stem}.undo",
-            staged_shard=self.target_state / f"{stem}.staged",
+    @property
+    def main_file(self) -> Path:
+        """What must be there, and whose permissions the files that hold its captions get."""
+        if self.layout.format == "txt":
+            return self.path.parent
+        return (
+            self.tar
+            if self.tar and self.layout.format == "tar" and not disk.exists(self.path)
+            else self.target
         )
 
-    def stored_tally(self, goal: Goal) -> Tally | None:
-        """The counts from the manifest alone, or None if the shard has to be read."""
-        files = self.files(goal.field)
-        if disk.exists(files.journal) or disk.exists(files.next_manifest):
-            return None
-        stamp, header = Stamp.of(self.path), manifest.read_header(files.manifest)
-        if header is None or header.stamp != stamp or header.summary.source_field != goal.source_field:
-            return None
-        tally = header.summary.tally(goal)
-        self._check_row_count(tally.rows)
-        return tally
+    def files(self, field: str) -> FieldFiles:
+        return FieldFiles(self, field)
 
-    def read(self, *, or_backup: bool = False) -> Snapshot:
-        try:
-            snapshot = _read(self.target)
-        except BrokenShardError as broken:
-            if not or_backup or not disk.exists(self.backup.path):
-                raise
-            try:
-                snapshot = _read(self.backup.path, from_backup=True)
-            except ShardError as error:
-                raise ShardError(f"{broken}; its backup is no use either: {error}") from error
-        self._check_row_count(len(snapshot.document.rows))
-        return snapshot
+    def view(self, goal: Goal, *extra: str) -> View:
+        layout = self.layout
+        fields = (*goal.paths, goal.field, *layout.id_keys, *layout.witnesses, *layout.anchors, *extra)
+        return View(layout.records, tuple(dict.fromkeys(fields)), goal.field)
 
-    def ledger(self, snapshot: Snapshot, goal: Goal) -> Ledger:
-        """The snapshot's rows as they stand, with the journal folded into its document."""
-        files = self.files(goal.field)
+    def reading(self, goal: Goal) -> str:
+        """A digest of all that a manifest's counts depend on, besides the shard."""
+        layout = self.layout
+        return stored.digest(stored.compact([layout.format, layout.records, layout.id_keys, goal.paths]))[:12]
 
-        def read_undo() -> Iterator[Change]:
-            with stored.decoding(files.undo):
-                yield from map(Change.from_json, read_log(files.undo))
+    def stamp(self, view: View) -> Stamp:
+        if self.layout.format == "txt":
+            return folder_stamp(self.data_files(view))
+        if self.layout.format == "tar" and self.tar:
+            return TarContent.stamp_of(self.tar, self.path)
+        return Stamp.of(self.path)
 
-        if files.is_half_committed():
-            return Ledger(snapshot.document, goal, manifest.read_records(files.next_manifest), read_undo)
-        ledger = Ledger(snapshot.document, goal, manifest.read_records(files.manifest), read_undo)
-        with stored.decoding(files.journal):
-            entries = [Entry(**line) for line in read_log(files.journal)]
-        runs = History(self.path.parent, goal.field).live_runs if entries else []
-        source_fields = {(run.number, run.settings.id): run.settings.source_field for run in runs}
-        for entry in entries:
-            if (source_field := source_fields.get((entry.run, entry.settings))) is not None:
-                ledger.apply(entry, source_field)
-        return ledger
+    def data_files(self, view: View) -> dict[str, Stamp]:
+        """The files that we may write, by name."""
+        if self.layout.format == "txt":
+            return {
+                name: stamp
+                for name, (_, stamp) in caption_files(self.path.parent, view, self.written).items()
+            }
+        if self.layout.format == "tar" and not disk.exists(self.path):
+            return {}
+        return {self.name: Stamp.of(self.path)}
 
-    def _check_row_count(self, rows: int) -> None:
+    def open(self, view: View, *, from_backup: bool = False) -> Content:
+        path = self.backup.path if from_backup else self.target
+        if self.layout.format == "txt":
+            return TextFolder(self.path.parent, self.state, view, self.written)
+        if self.layout.format == "tar" and self.tar:
+            return TarContent(self.tar, path, self.born_mark)
+        return FileContent(path, self.layout.format)
+
+    def check_row_count(self, rows: int) -> None:
         if self.expected_rows not in (None, rows):
             raise ShardError(f"it has {rows} rows, but the info file lists {self.expected_rows} samples")
 
@@ -142,25 +149,12 @@ def shards_with_state(folder: Path, field: str) -> set[str]:
 def former_names(folder: Path, field: str) -> dict[Stamp, str]:
     """The shards that have a manifest but are gone, each by the stamp that a rename would have kept."""
     names = {}
-    with disk.reading(folder), suppress(FileNotFoundError):
-        states = (folder / stored.STATE_FOLDER / "shards").iterdir()
-        for name in {path.name for path in states} - {path.name for path in folder.iterdir()}:
-            with suppress(ShardError):
-                if header := manifest.read_header(Shard(folder / name).files(field).manifest):
-                    names[header.stamp] = name
+    for name in set(disk.names_in(folder / stored.STATE_FOLDER / "shards")) - set(disk.names_in(folder)):
+        with suppress(ShardError):
+            if footer := manifest.read_footer(Shard(folder / name).files(field).manifest):
+                names[footer.stamp] = name
     return names
 
 
 def _state_folder(shard: Path) -> Path:
     return shard.parent / stored.STATE_FOLDER / "shards" / shard.name
-
-
-def _read(path: Path, *, from_backup: bool = False) -> Snapshot:
-    with disk.reading(path):
-        status = path.stat()  # Before the read, so that a write during it shows as a change.
-        if not stat.S_ISREG(status.st_mode):
-            raise ShardError("not a regular file")
-        if status.st_size > MAX_SHARD_BYTES:
-            raise ShardError(f"larger than {MAX_SHARD_BYTES >> 30} GiB: split it")
-        data = path.read_bytes()
-    return Snapshot(data, JsonDocument(data), Stamp(status.st_size, status.st_mtime_ns), from_backup)

@@ -12,11 +12,14 @@ from recaption.shards.errors import ShardError
 
 STATE_FOLDER = ".recaption"
 VERSION = 1
+DIGEST_DIGITS = 24
+
+compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def digest(content: str | bytes) -> str:
     data = content.encode("utf-8", "surrogatepass") if isinstance(content, str) else content
-    return hashlib.sha256(data).hexdigest()[:24]
+    return hashlib.sha256(data).hexdigest()[:DIGEST_DIGITS]
 
 
 def field_stem(field: str) -> str:
@@ -25,8 +28,8 @@ def field_stem(field: str) -> str:
 
 
 def encode(content: Mapping[str, Any], indent: int | None = None) -> bytes:
-    separators = None if indent else (",", ":")
-    return json.dumps({"version": VERSION, **content}, indent=indent, separators=separators).encode() + b"\n"
+    versioned = {"version": VERSION, **content}
+    return f"{json.dumps(versioned, indent=indent) if indent else compact(versioned)}\n".encode()
 
 
 def decode(data: bytes, path: Path) -> dict[str, Any]:

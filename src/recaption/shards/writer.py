@@ -1,33 +1,26 @@
-"""The owner of a shard: the only code that changes one.
-
-A commit changes four files as if they were one. In this order, each step synced:
-
-1. append the values about to be replaced to the undo file;
-2. write the new shard under a staged name;
-3. write the next manifest;
-4. rename the staged shard into place: this is the moment of commit;
-5. remove the journal;
-6. rename the next manifest into place.
-
-After a kill, a next manifest beside a staged shard means that step 4 was not reached, and both are dropped.
-One without means that it was, and steps 5 and 6 are made up. That holds whatever others have since done to
-the shard. Undo lines of a dropped commit are harmless: no manifest has their record.
-"""
+"""The owner of a shard: the only code that changes one."""
 
 import logging
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
+
+from filelock import BaseFileLock
 
 from recaption.errors import RecaptionError
-from recaption.shards import disk, manifest
+from recaption.shards import disk, mirror
+from recaption.shards.commit import RowEdit, settle, try_commit
 from recaption.shards.disk import Stamp
 from recaption.shards.errors import BrokenShardError, LockedError, ShardError, WriteError
-from recaption.shards.ledger import Ledger
+from recaption.shards.formats.base import View, Written
 from recaption.shards.log import AppendLog
-from recaption.shards.records import Entry, Goal, Tally
-from recaption.shards.shard import Shard, Snapshot
+from recaption.shards.reading import or_backup, raw_rows
+from recaption.shards.records import WHOLE, Entry, Goal, Span, Tally
+from recaption.shards.shard import Shard
+from recaption.shards.snapshot import Snapshot
+from recaption.shards.tar_content import EMPTY
 
 logger = logging.getLogger("recaption")
 
@@ -35,19 +28,20 @@ _COMMIT_TRIES = 5
 T = TypeVar("T")
 
 
+class Committed(NamedTuple):
+    tally: Tally  # Of the writer's span.
+    written: Written
+
+
 class ShardLock:
     """Ownership of a shard, whatever the field. Raises LockedError instead of waiting."""
 
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
-        Stamp.of(shard.path)  # A shard that is not there gets no state folder.
+        Stamp.of((shard.origin or shard).main_file)  # A shard that is not there gets no state folder.
         disk.make_folder(shard.state)
-        try:
-            self._lock = disk.lock(shard.target_state / "lock")
-        except WriteError as error:
-            if shard.target == shard.path:
-                raise
-            raise ShardError(str(error)) from error  # Other links may lead to folders that can be written.
+        self._lock: BaseFileLock | None = None
+        self.hold()
 
     def __enter__(self) -> Self:
         return self
@@ -55,125 +49,162 @@ class ShardLock:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        self._lock.release()
+    def hold(self) -> None:
+        try:
+            self._lock = self._lock or disk.lock(self.shard.target_state / "lock")
+        except WriteError as error:
+            if self.shard.target == self.shard.path:
+                raise
+            raise ShardError(str(error)) from error  # Other links may lead to folders that can be written.
 
-    def read_and_repair(self) -> Snapshot:
-        """Read the shard, after bringing it back from its backup if it is broken."""
+    def close(self) -> None:
+        self._let_go()
+
+    def read_and_repair(self, read: Callable[[bool], T]) -> tuple[T, bool]:
+        """As `or_backup`, but bring a broken shard back from its backup."""
         shard = self.shard
-        for folder in (shard.state, shard.target_state):
-            disk.remove(folder / "tmp")
-        stamp = Stamp.of(shard.target)
-        snapshot = shard.read(or_backup=True)
-        if not snapshot.from_backup:
-            return snapshot
-        broken = disk.read(shard.target) or b""
-        kept = shard.backup.keep_broken_shard(broken)
-        if not _is_unchanged(shard.target, broken, stamp):  # Then it is only half-written.
-            raise LockedError("another program is writing it")
-        disk.replace(shard.target, snapshot.data, via=shard.target_state / "tmp", like=shard.target)
-        logger.warning("%s was broken: restored it from its backup, and kept it as %s", shard.name, kept)
-        return shard.read()
+        stamp = disk.identity(shard.target)
+        result, from_backup = or_backup(shard, read)
+        if from_backup:
+            self.hold()
+            digest = disk.digest(shard.target)
+            kept = shard.backup.keep_broken_shard(digest)
+            if (disk.digest(shard.target), disk.identity(shard.target)) != (digest, stamp):
+                raise LockedError("another program is writing it")  # Then it was only half-written.
+            disk.copy(shard.backup.path, shard.target, via=shard.target_state / "tmp", like=shard.target)
+            logger.warning("%s was broken: restored it from its backup, and kept it as %s", shard.name, kept)
+        return result, from_backup
+
+    def _let_go(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock:
+            lock.release()
 
 
 class ShardWriter(ShardLock):
-    """Journals one field's results, and commits them."""
+    """Journals one field's results, and commits them.
 
-    def __init__(self, shard: Shard, goal: Goal) -> None:
-        super().__init__(shard)
-        self._goal = goal
-        self._files = shard.files(goal.field)
+    The writer of a range has a journal and a lock of its own, and holds the shard only to open and to commit.
+    """
+
+    def __init__(self, shard: Shard, goal: Goal, span: Span = WHOLE) -> None:
+        self.goal, self.span, self._files = goal, span, shard.files(goal.field)
         self._journal: AppendLog | None = None
+        self._range_lock: BaseFileLock | None = None
+        super().__init__(shard)
+        if span != WHOLE and span.start != span.end:
+            with ExitStack() as guard:
+                guard.callback(self._let_go)
+                self._range_lock = disk.lock(_lock_of(self._files.journal(span)))
+                guard.pop_all()
 
-    def open(self) -> Snapshot:
-        """Clear up after a killed worker, ours or QServe's, and read the shard."""
+    def open(self) -> None:
+        """Clear up after a killed worker, and make the copy in --save_dir."""
         self._settle()
-        snapshot = self.read_and_repair()
-        self.shard.backup.set_aside_if_foreign()
-        return snapshot
+        mirror.refresh(self.shard, self.shard.view(self.goal))
+        self.share()
 
-    def record(self, entry: Entry) -> None:
-        self._journal = self._journal or AppendLog(self._files.journal, like=self.shard.target)
-        self._journal.append([entry._asdict()])
+    def share(self) -> None:
+        """Let the workers of other ranges have the shard."""
+        if self.span != WHOLE:
+            self._let_go()
+
+    def back_up(self, run: int | None) -> None:
+        """Set QServe's backup aside, and with a run, make ours. Call it only for a shard that parses."""
+        self.hold()
+        shard = self.shard
+        shard.backup.set_aside_if_foreign()
+        # The input of --save_dir is as good as a backup, and so is the undo file of a folder of captions.
+        if run and not shard.origin and disk.exists(shard.path):
+            shard.backup.ensure(self.goal.field, run)
+
+    def record(self, entries: Iterable[Entry]) -> None:
+        self._journal = self._journal or AppendLog(self._files.journal(self.span), like=self.shard.main_file)
+        self._journal.append(entry._asdict() for entry in entries)
 
     def sync(self) -> None:
         journal, self._journal = self._journal, None
         if journal:
             journal.close()
 
-    def commit(self, *, keep_backup: bool) -> Tally:
-        """Fold the journal into the shard. If that finishes it, its backup has served."""
-        tally = self._transact(lambda ledger: ledger.summary().tally(self._goal))
-        if not tally.pending:
+    def commit(self, edit: RowEdit | None = None, *, keep_backup: bool) -> Committed:
+        """Fold the journals into the shard. If that finishes it, its backup has served."""
+        snapshot, written = self._transact(edit, drop_column=False)
+        if not snapshot.whole.tally(self.goal).pending:
             self._release_backup(keep_backup)
-        return tally
+        return Committed(replace(snapshot.tally, journalled=0), written)
 
-    def revert(self, runs: range) -> int:
-        """Undo these runs, and count the values that change."""
-        changed = self._transact(lambda ledger: ledger.revert(runs))
+    def revert(self, runs: range, *, drop_column: bool) -> Written:
+        _, written = self._transact(lambda ledger: ledger.revert(runs), drop_column)
         self._release_backup(keep=False)
-        return changed
+        shard = self.shard
+        if disk.exists(shard.born_mark):
+            if disk.exists(shard.path) and Stamp.of(shard.path).size == len(EMPTY):
+                disk.remove(shard.path)
+            if not disk.exists(shard.path):
+                disk.remove(shard.born_mark)
+        return written
+
+    def busy_journals(self) -> dict[Path, str]:
+        """The journals of ranges that others are working on, and who that is."""
+        busy = {}
+        for path, span in self._files.journals().items():
+            try:
+                if span not in (WHOLE, self.span):
+                    disk.lock(_lock_of(path)).release()  # Whoever takes it needs the shard first.
+            except LockedError as error:
+                busy[path] = str(error)
+        return busy
 
     def close(self) -> None:
         try:
             with suppress(WriteError):  # Only after another error, which is the one to report.
                 self.sync()
         finally:
+            if self._range_lock:
+                self._range_lock.release()
             super().close()
 
-    def _transact(self, edit: Callable[[Ledger], T]) -> T:
+    def _transact(self, edit: RowEdit | None, drop_column: bool) -> tuple[Snapshot, Written]:
         self.sync()
+        self.hold()
+        self._settle()  # The worker of another range may have been killed in its commit.
         for _ in range(_COMMIT_TRIES):
-            try:
-                snapshot = self.shard.read()  # Afresh, so that other programs' changes survive.
-            except BrokenShardError as error:
-                raise LockedError(f"another program is writing it, or has broken it ({error})") from error
-            ledger = self.shard.ledger(snapshot, self._goal)
-            outcome = edit(ledger)
-            try:
-                committed = self._try_commit(snapshot, ledger)
-            except RecaptionError:
+            try:  # Read afresh, so that other programs' changes survive.
+                busy = self.busy_journals()
+                snapshot = Snapshot(self.shard, self.goal, self.span, leave_out=busy, commits=True)
+                with snapshot:
+                    written = try_commit(snapshot, edit, drop_column)
+            except RecaptionError as error:
                 with suppress(RecaptionError):
                     self._settle()  # Gives a full disk its space back.
+                if isinstance(error, BrokenShardError):
+                    raise LockedError(f"another program is writing it, or has broken it ({error})") from error
                 raise
             self._settle()
-            if committed:
-                return outcome
+            if written:
+                return snapshot, written
         raise LockedError("another program keeps changing it")
 
-    def _try_commit(self, snapshot: Snapshot, ledger: Ledger) -> bool:
-        files, target = self._files, self.shard.target
-        if ledger.changes:
-            with closing(AppendLog(files.undo, like=target)) as undo:
-                undo.append(change._asdict() for change in ledger.changes)
-        data = ledger.document.encode()
-        if changed := data != snapshot.data:
-            disk.create(files.staged_shard, data, like=target)
-        stamp = Stamp.of(files.staged_shard) if changed else snapshot.stamp
-        next_manifest = manifest.encode(stamp, ledger.summary(), ledger.records)
-        disk.replace(files.next_manifest, next_manifest, via=self.shard.state / "tmp")
-        if changed:
-            if not _is_unchanged(target, snapshot.data, snapshot.stamp):
-                return False
-            disk.move(files.staged_shard, target)
-        return True
-
     def _settle(self) -> None:
-        """Finish the last commit if it replaced the shard, or else drop it."""
-        files = self._files
-        if files.is_half_committed():
-            disk.remove(files.journal)
-            disk.move(files.next_manifest, files.manifest)
-        else:
-            disk.remove(files.next_manifest)  # First, or it would look committed.
-            disk.remove(files.staged_shard)
+        settle(self.shard, self.goal.field)
+        for path in {
+            self.shard.state / "tmp",
+            self.shard.state / "copy.tmp",
+            self.shard.target_state / "tmp",
+        }:
+            disk.remove(path)
 
     def _release_backup(self, keep: bool) -> None:
         if not self.shard.backup.is_at_rest():
-            self.shard.read()  # The backup stays unless the shard reads back.
+            read_back(self.shard, self.shard.view(self.goal))  # The backup stays unless the shard parses.
             self.shard.backup.release(keep=keep)
 
 
-def _is_unchanged(path: Path, data: bytes, stamp: Stamp) -> bool:
-    """The content, since some file systems keep whole seconds. Then the stamp, for a write meanwhile."""
-    return disk.read(path) == data and Stamp.of(path) == stamp
+def read_back(shard: Shard, view: View | None = None, *, from_backup: bool = False) -> None:
+    for _ in raw_rows(shard, view, from_backup=from_backup):
+        pass
+
+
+def _lock_of(journal: Path) -> Path:
+    return journal.with_suffix(".lock")

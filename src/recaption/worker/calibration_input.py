@@ -10,15 +10,20 @@ from recaption.errors import InputError
 from recaption.rewrite.checks import Failure
 from recaption.rewrite.recipe_file import load_recipe
 from recaption.shards.errors import ShardError
-from recaption.shards.json_document import detect_encoding
-from recaption.shards.listing import find_shards
+from recaption.shards.formats.base import View
+from recaption.shards.formats.encodings import detect_encoding
+from recaption.shards.formats.registry import format_name
+from recaption.shards.listing import Location, find_shards
+from recaption.shards.reading import raw_rows
+from recaption.shards.wids import json_name
+from recaption.worker.fields import choose_sources, given_sources
 
 MAX_TEXT_BYTES = 4 << 20
 _SHARDS_SAMPLED, _ROWS_SAMPLED = 8, 4096
 
 
 def is_shards(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() == ".json"
+    return path.is_dir() or bool(format_name(path.name) or json_name(path.name))
 
 
 def read_text(path: Path) -> str:
@@ -33,31 +38,28 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError:
         text = data.decode("cp1252", "replace")
     if "\0" in text:
-        raise InputError(f"{path} is not text; --calib takes plain text, a JSON shard or a folder of them")
+        raise InputError(f"{path} is not text; --calib takes plain text, a shard or a folder of them")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_questions(path: Path, caption_key: str) -> Iterator[str]:
-    """The rewrite job's own prompts, for captions taken in turn from shards across the data set."""
-    shards, fields = find_shards(path).shards, Counter[str]()
-    recipe, by_shard = load_recipe(), []
-    for shard in shards[:: -(-len(shards) // _SHARDS_SAMPLED)]:
+def read_questions(path: Path, caption_key: str | None) -> Iterator[str]:
+    """The rewrite job's own instruction, with captions taken in turn from shards across the data set."""
+    data, recipe, fields = find_shards(Location(path)), load_recipe(), Counter[str]()
+    sources, _ = choose_sources(data, recipe, given_sources(recipe, caption_key, ()))
+    [(name, key)] = sources.items()
+    by_shard = []
+    for shard in data.shards[:: -(-len(data.shards) // _SHARDS_SAMPLED)]:
         try:
-            document = shard.read().document
+            rows = list(itertools.islice(raw_rows(shard, View(fields=(key,))), _ROWS_SAMPLED))
         except ShardError as error:
             raise InputError(f"{shard.name}: {error}") from error
-        rows = [document.fields(key) for key in itertools.islice(document.rows, _ROWS_SAMPLED)]
-        fields.update(field for row in rows for field in row)
-        by_shard.append(
-            [
-                str(row[caption_key])
-                for row in rows
-                if not isinstance(recipe.read(row.get(caption_key)), Failure)
-            ]
-        )
+        fields.update(field for row in rows for field in row.field_names())
+        values = (recipe.read({name: row.get(key)}) for row in rows)
+        by_shard.append([each for each in values if not isinstance(each, Failure)])
     if not any(by_shard):
         there = ", ".join(repr(field) for field, _ in fields.most_common(20)) or "none"
-        raise InputError(f"no row has a caption in field {caption_key!r}; the fields are: {there}")
-    captions = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_shard)))
-    chats = (recipe.messages({recipe.fields[0].name: caption}) for caption in captions)
-    return ("\n\n".join(each.content for each in (*chat[:-1][:1], chat[-1])) for chat in chats)
+        raise InputError(f"no row has a caption in field {key!r}; the fields are: {there}")
+    chats = map(
+        recipe.messages, filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_shard)))
+    )
+    return (f"{chat[0].content}\n\n{chat[-1].content}" for chat in chats)

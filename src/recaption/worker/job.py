@@ -2,21 +2,21 @@
 
 import logging
 import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from recaption.rewrite import Result
-from recaption.rewrite.checks import Failure
-from recaption.shards.document import ABSENT
+from recaption.shards import mirror
 from recaption.shards.errors import LockedError, ShardError
 from recaption.shards.history import Run
-from recaption.shards.records import Entry, Task, value_hash
-from recaption.shards.shard import Shard
+from recaption.shards.reading import stored_tally
+from recaption.shards.records import WHOLE, Entry, Task
 from recaption.shards.writer import ShardWriter
-from recaption.worker.plan import Plan
+from recaption.worker.backlog import Backlog
+from recaption.worker.plan import Part, Plan
 from recaption.worker.report import Report, ShardReport
+from recaption.worker.results import Results
 from recaption.worker.stop import Stop, Stopped
 
 logger = logging.getLogger("recaption")
@@ -30,10 +30,11 @@ OnProgress = Callable[[int, int], None]
 
 @dataclass(eq=False)
 class _OpenShard:
+    part: Part
     writer: ShardWriter
     run: Run
+    backlog: Backlog
     unfinished: int
-    has_retries: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -50,19 +51,19 @@ class Job:
     def __init__(
         self, plan: Plan, stop: Stop, on_progress: OnProgress = lambda finished, total: None
     ) -> None:
-        self._plan, self._options, self._rewriter = plan, plan.options, plan.rewriter
+        self._plan, self._mode, self._rewriter = plan, plan.options.mode, plan.rewriter
         self._stop, self._on_progress = stop, on_progress
-        self._retry_only = plan.history.admit(
-            plan.settings, overwrite=plan.options.overwrite, retry_failed=plan.options.retry_failed
-        )
+        self._retry_only = plan.history.admit(plan.settings, self._mode)
         self._run: Run | None = None
-        self._unopened = deque(plan.shards)
-        self._locked: dict[Shard, str] = {}  # And by whom. They get another turn once our own are closed.
+        self._unopened = deque(plan.parts)
+        self._locked: dict[Part, str] = {}  # And by whom. They get another turn once our own are closed.
+        self._uncommitted: set[Part] = set()  # Ranges that are finished, and only wait for their shard.
         self._waited = 0.0  # Seconds, since a shard was last dealt with.
         self._open: list[_OpenShard] = []
-        self._unsubmitted: deque[_Row] = deque()
+        self._unsubmitted: Iterator[_Row] | None = None
         self._tasks_found = self._shards_with_tasks = 0
-        self._reasons_shown: set[str] = set()
+        self._results = Results(plan)
+        self._counted: dict[Part, ShardReport] = {}
         self._report = Report()
         self.finished = 0
 
@@ -74,158 +75,187 @@ class Job:
             self._save()
         finally:
             for shard in self._open:
+                shard.backlog.close()
                 shard.writer.close()
-        self._report.unreached = len(self._plan.shards) - len(self._report.shards)
-        return self._report
+        report = self._report
+        report.shards = [each for part, each in self._counted.items() if each.error or not part.is_empty]
+        report.unreached, report.alarm = len(self._plan.parts) - len(self._counted), self._results.alarm
+        return report
 
     def _work(self) -> None:
         while self._unopened or self._open or self._locked:
             self._stop.check()
             if self._unsubmitted and self._rewriter.has_room:
-                self._submit(self._unsubmitted.popleft())
+                if row := next(self._unsubmitted, None):
+                    self._rewriter.submit(row, row.task.values, row.task.attempts + 1)
+                else:
+                    self._unsubmitted = None
             elif self._unopened and self._rewriter.has_room and len(self._open) < MAX_OPEN_SHARDS:
                 self._visit(self._unopened.popleft())
             elif self._open:
                 self._collect()
             elif not self._wait_for_locks():
                 break
+            if self._results.alarm:
+                self._halt()
+                return
         self._update_history()
 
     def _update_history(self) -> None:
         """What `_join_run` would have stored, had a row needed the model."""
-        history, report = self._plan.history, self._report
-        if self._retry_only or len(report.failed_shards) == len(report.shards):
+        history, counted = self._plan.history, self._counted.values()
+        if self._retry_only or all(each.error for each in counted):
             return
-        if history.settings != self._plan.settings:
+        if history.settings != self._plan.settings or self._plan.layout.format not in history.layouts:
             self._join_run()
-        elif history.overwriting and not self._options.overwrite and report.tally.outdated:
+        elif (
+            history.overwriting and not self._mode.overwrite and any(each.tally.outdated for each in counted)
+        ):
             history.end_overwriting()
 
-    def _visit(self, shard: Shard) -> None:
-        try:
-            tally = shard.stored_tally(self._plan.goal)
-            has_work = tally is None or tally.pending or (tally.failed and self._options.retry_failed)
-            if tally and not has_work and shard.backup.is_at_rest():
-                self._count(ShardReport(shard.name, tally))
+    def _visit(self, part: Part) -> None:
+        shard, goal = part.shard, self._plan.goal
+        with self._guarding(part):
+            if part.is_empty:
+                if not mirror.is_current(shard, shard.view(goal)):
+                    with ShardWriter(shard, goal, part.span) as writer:
+                        writer.open()
+                self._count(part, ShardReport(shard.name))
+                return
+            tally = stored_tally(shard, goal, part.span)
+            has_work = tally is None or tally.pending or (tally.failed and self._mode.retry_failed)
+            if tally and not (has_work or self._mode.recheck) and shard.backup.is_at_rest():
+                self._count(part, ShardReport(shard.name, tally))
             else:
-                self._take(shard)
-        except LockedError as error:
-            self._locked[shard] = str(error)
-        except ShardError as error:
-            self._fail(shard, error)
+                self._take(part)
 
-    def _take(self, shard: Shard) -> None:
-        goal = self._plan.goal
+    def _take(self, part: Part) -> None:
+        def read(from_backup: bool) -> Backlog:
+            takes_pending = not (self._retry_only or self._mode.recheck)
+            with self._stop.interruptible():
+                return Backlog(self._plan, part, takes_pending=takes_pending, from_backup=from_backup)
+
         with ExitStack() as owned:
-            writer = owned.enter_context(ShardWriter(shard, goal))
-            snapshot = writer.open()
-            ledger = shard.ledger(snapshot, goal)
-            tasks = list(ledger.tasks(pending=not self._retry_only, failed=self._options.retry_failed))
-            if not tasks:
-                self._commit(writer)
+            writer = owned.enter_context(ShardWriter(part.shard, self._plan.goal, part.span))
+            if part in self._uncommitted:
+                self._commit(part, writer)
+                return
+            writer.open()
+            backlog, was_broken = writer.read_and_repair(read)
+            owned.callback(backlog.close)
+            if unreadable := backlog.first_unreadable:
+                self._results.show_first(part, unreadable[0], *unreadable[1])
+            if not backlog.count:
+                if backlog.is_recorded and not was_broken and part.shard.backup.is_at_rest():
+                    self._count(part, ShardReport(part.shard.name, backlog.tally))
+                else:
+                    self._commit(part, writer)
                 return
             # The model first: if it cannot load, no settings are fixed and no backup is left behind.
-            if any(not isinstance(self._rewriter.recipe.read(task.source), Failure) for task in tasks):
+            if backlog.needs_model:
                 with self._stop.interruptible():
                     self._rewriter.load()
-            opened = _OpenShard(writer, self._join_run(), len(tasks), any(task.attempts for task in tasks))
-            shard.backup.ensure(snapshot.data, goal.field, opened.run.number)
+            opened = _OpenShard(part, writer, self._join_run(), backlog, backlog.count)
+            if part.span == WHOLE:
+                writer.back_up(opened.run.number)
+            writer.share()
             self._open.append(opened)
             owned.pop_all()
-        self._unsubmitted += (_Row(opened, task) for task in tasks)
-        self._tasks_found += len(tasks)
+        self._unsubmitted = (_Row(opened, task) for task in backlog)
+        self._tasks_found += backlog.count
         self._shards_with_tasks += 1
         self._show_progress()
 
     def _join_run(self) -> Run:
-        options = self._options
-        self._run = self._run or self._plan.history.join(
-            self._plan.settings,
-            str(options.engine.model),
-            overwrite=options.overwrite,
-            retry_failed=options.retry_failed,
-        )
+        plan, model_name = self._plan, str(self._plan.options.engine.model)
+        self._run = self._run or plan.history.join(plan.settings, plan.layout, model_name, self._mode)
         return self._run
-
-    def _submit(self, row: _Row) -> None:
-        if row.task.source is ABSENT:
-            detail = f"the row has no field {self._options.caption_key!r}"
-            self._record(Result(row, None, "missing", detail))
-        else:
-            self._rewriter.submit(row, row.task.source, row.task.attempts + 1)
 
     def _collect(self) -> None:
         with self._stop.interruptible():
             results = self._rewriter.poll()
+        entries: defaultdict[_OpenShard, list[Entry]] = defaultdict(list)
         for result in results:
-            self._record(result)
+            shard = result.key.shard
+            entries[shard].append(self._results.entry(shard.part, shard.run, result.key.task, result))
+        for shard, finished in entries.items():
+            shard.writer.record(finished)
+            shard.unfinished -= len(finished)
+        self.finished += len(results)
+        for shard in entries:
+            if not shard.unfinished:
+                self._close(shard)
         self._show_progress()
-
-    def _record(self, result: Result) -> None:
-        row: _Row = result.key
-        shard, task = row.shard, row.task
-        shard.writer.record(
-            Entry(
-                key=task.key,
-                field=self._plan.goal.field,
-                run=shard.run.number,
-                settings=shard.run.settings.id,
-                source=value_hash(task.source),
-                replaces=task.replaces,
-                attempts=result.attempts or task.attempts + 1,
-                text=result.text,
-                reason=result.reason,
-                detail=result.detail,
-            )
-        )
-        if result.reason and result.reason not in self._reasons_shown:
-            self._reasons_shown.add(result.reason)
-            place = f"{shard.writer.shard.name} {task.key!r}"
-            logger.warning("%s is the first row to fail as %s: %s", place, result.reason, result.detail)
-        self.finished += 1
-        shard.unfinished -= 1
-        if not shard.unfinished:
-            self._close(shard)
 
     def _close(self, shard: _OpenShard) -> None:
         self._open.remove(shard)
-        with shard.writer:
-            self._commit(shard.writer)
+        self._uncommitted.add(shard.part)
+        with shard.writer, self._guarding(shard.part):
+            shard.writer.sync()
+            self._commit(shard.part, shard.writer)
 
-    def _commit(self, writer: ShardWriter) -> None:
+    def _commit(self, part: Part, writer: ShardWriter) -> None:
+        """Raises LockedError if another range's worker has the shard just now."""
+        if part.span != WHOLE or part not in self._uncommitted:
+            writer.back_up(self._run.number if self._run and part in self._uncommitted else None)
+        edit = self._results.withdrawal(self._run) if self._run else None
         try:
-            self._count(ShardReport(writer.shard.name, writer.commit(keep_backup=self._options.keep_backup)))
+            tally, written = writer.commit(edit, keep_backup=self._plan.options.keep_backup)
         except LockedError as error:  # Not waited for: every try adds to the undo file.
-            logger.warning("%s: %s; our captions wait in its journal", writer.shard.name, error)
-        except ShardError as error:
-            self._fail(writer.shard, error)
+            logger.warning("%s: %s; our captions wait in its journal", part.shard.name, error)
+            return
+        for note in written.notes:
+            logger.warning("%s: %s", part.shard.name, note)
+        self._report.escaped += written.escaped
+        self._count(part, ShardReport(part.shard.name, tally))
 
     def _save(self) -> None:
         for shard in self._open:  # All journals first, in case there is no time to fold them.
             shard.writer.sync()
         for shard in list(self._open):
-            if not shard.has_retries:  # Only its journal can tell the next worker which rows were retried.
+            # Only its journal can tell the next worker which rows were retried.
+            if self._results.alarm or not shard.backlog.has_retries:
+                shard.backlog.close()
                 self._close(shard)
+                if self._mode.recheck:  # Its counts do not show that it was cut short.
+                    self._counted.pop(shard.part, None)
 
-    def _count(self, shard: ShardReport) -> None:
-        self._report.shards.append(shard)
+    def _halt(self) -> None:
+        """Save, and take back a repeated caption, also from the shards that were closed before the alarm."""
+        closed = set(self._uncommitted)
+        self._save()
+        self._unopened = deque(part for part in self._results.parts_with_repeats() if part in closed)
+        self._locked = {part: why for part, why in self._locked.items() if part in self._uncommitted}
+        while self._unopened or (self._locked and self._wait_for_locks()):
+            with self._guarding(part := self._unopened.popleft()):
+                self._take(part)
+
+    @contextmanager
+    def _guarding(self, part: Part) -> Iterator[None]:
+        """One shard's trouble does not stop the others."""
+        try:
+            yield
+        except LockedError as error:
+            self._locked[part] = str(error)
+        except ShardError as error:
+            logger.error("%s: %s", part.shard.name, error)
+            self._count(part, ShardReport(part.shard.name, error=str(error)))
+
+    def _count(self, part: Part, report: ShardReport) -> None:
+        self._counted[part] = report
         self._waited = 0.0
-
-    def _fail(self, shard: Shard, error: ShardError) -> None:
-        logger.error("%s: %s", shard.name, error)
-        self._count(ShardReport(shard.name, error=str(error)))
 
     def _wait_for_locks(self) -> bool:
         """Pause, and give the shards that others hold another turn. Say False if the wait is over."""
         if self._waited >= MAX_WAIT_SECONDS:
-            for shard, why in self._locked.items():
+            for part, why in self._locked.items():
                 logger.warning(
-                    "gave up waiting to write %r in %s: %s", self._plan.goal.field, shard.name, why
+                    "gave up waiting to write %r in %s: %s", self._plan.goal.field, part.shard.name, why
                 )
             return False
         if not self._waited:
-            shard, why = next(iter(self._locked.items()))
-            logger.info("waiting for %s, at most %.0f min: %s", shard.name, MAX_WAIT_SECONDS / 60, why)
+            part, why = next(iter(self._locked.items()))
+            logger.info("waiting for %s, at most %.0f min: %s", part.shard.name, MAX_WAIT_SECONDS / 60, why)
         pause = min(0.2 + self._waited / 10, 5.0)  # Many workers may be asking one file server.
         with self._stop.interruptible():
             time.sleep(pause)

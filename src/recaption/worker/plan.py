@@ -1,98 +1,105 @@
 """From what the user asked for to what a worker will do, with every check that needs no model."""
 
-import os
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from recaption.conv_templates import get_model_name_from_path
-from recaption.engine.args import EngineArgs
 from recaption.engine.identity import identify_model
 from recaption.errors import InputError
 from recaption.rewrite import Recipe, Rewriter
-from recaption.rewrite.recipe_file import choose_recipe, parse_recipe
-from recaption.rewrite.rewriter import DEFAULT_MAX_ATTEMPTS
+from recaption.rewrite.recipe_file import parse_recipe
 from recaption.shards import disk
 from recaption.shards.disk import Stamp
 from recaption.shards.errors import ShardError
 from recaption.shards.history import History
-from recaption.shards.records import Goal
+from recaption.shards.layout import Layout
+from recaption.shards.reading import count_rows
+from recaption.shards.records import WHOLE, Goal, Span
 from recaption.shards.settings import Settings
 from recaption.shards.shard import Shard, former_names
+from recaption.worker.fields import Fields, require_sources
+from recaption.worker.options import Options
 
-DEFAULT_CAPTION_KEY = "VILA1.5-13b-qserve-w8a8"
-_FIELDS_LISTED = 20
 
+class Part(NamedTuple):
+    """The rows of one shard that a worker is to do."""
 
-@dataclass(frozen=True)
-class Options:
-    engine: EngineArgs
-    caption_key: str = DEFAULT_CAPTION_KEY
-    output_key: str | None = None
-    recipe: str | None = None
-    prompt: str | None = None
-    recipe_options: Mapping[str, Any] = field(default_factory=dict)
-    max_attempts: int = DEFAULT_MAX_ATTEMPTS
-    overwrite: bool = False
-    retry_failed: bool = False
-    keep_backup: bool = False
+    shard: Shard
+    span: Span
+
+    @property
+    def is_empty(self) -> bool:
+        """Outside the range. It is only copied to --save_dir."""
+        return self.span.start == self.span.end
 
 
 @dataclass(frozen=True)
 class Plan:
     options: Options
-    shards: Sequence[Shard]
+    parts: Sequence[Part]
     history: History
+    layout: Layout
     settings: Settings
     goal: Goal
     rewriter: Rewriter  # Its model is not loaded yet.
 
 
-def make_plan(shards: Sequence[Shard], options: Options) -> Plan:
-    """Raise InputError if the options cannot work on these shards of one folder. Writes nothing."""
-    history = History(shards[0].path.parent, _output_field(options))
-    recipe, settings = _settings(options, history.settings)
-    goal = Goal(history.field, options.caption_key, settings.id, options.overwrite)
-    rewriter = Rewriter(options.engine, recipe=recipe, max_attempts=options.max_attempts)
-    _require_source_field(shards, goal)
+def make_plan(fields: Fields, shards: Sequence[Shard], options: Options) -> Plan:
+    """Raise InputError if the options cannot work on these of the data set's shards. Writes nothing."""
+    recipe, settings = _settings(fields, options)
+    if (beams := recipe.sampling.num_beams) > options.engine.max_num_seqs:
+        raise InputError(
+            f"{beams} beams need --max-num-seqs {beams} or more, not {options.engine.max_num_seqs}"
+        )
+    if options.mode.recheck and (options.mode.overwrite or not recipe.checked):
+        raise InputError(f"--recheck cannot go with {'--overwrite' if recipe.checked else '--no-checks'}")
+    goal = settings.goal(fields.history.field, options.mode.overwrite)
+    require_sources(shards, goal, recipe, fields.data.others)
     if goal.in_place:
         _refuse_renamed(shards, goal.field)
-    return Plan(options, shards, history, settings, goal, rewriter)
+    parts = [part for part in _divide(shards, goal, options.rows) if part.shard.origin or not part.is_empty]
+    rewriter = Rewriter(options.engine, recipe=recipe, max_attempts=options.max_attempts)
+    return Plan(options, parts, fields.history, fields.data.layout, settings, goal, rewriter)
 
 
-def _output_field(options: Options) -> str:
-    if options.output_key is not None:
-        return options.output_key
-    name = get_model_name_from_path(options.engine.model)
-    if name in ("", ".", "..", "~"):
-        name = get_model_name_from_path(os.path.abspath(Path(options.engine.model).expanduser()))  # noqa: PTH100
-    if name == options.caption_key:
-        raise InputError(
-            f"the model's name is that of the source field: to replace it, give --output_key {name}"
-        )
-    return name
-
-
-def _settings(options: Options, stored: Settings | None) -> tuple[Recipe, Settings]:
-    model = identify_model(options.engine)
+def _settings(fields: Fields, options: Options) -> tuple[Recipe, Settings]:
+    model, stored = identify_model(options.engine), fields.history.settings
+    paths = (stored.sources if stored else {}) | fields.sources
 
     def of(plain: Recipe) -> tuple[Recipe, Settings]:
         recipe = plain.with_options(**options.recipe_options)
-        sources = {recipe.fields[0].name: options.caption_key}
+        sources = {each.name: paths[each.name] for each in recipe.fields}
         about = recipe.name, recipe.built_in, recipe.text, recipe.answer != "text"
         return recipe, Settings(
             model.fingerprint, model.precision, sources, recipe.digest, recipe.options, *about
         )
 
-    recipe = choose_recipe(options.recipe, options.prompt)
+    recipe = fields.recipe
     if stored and stored.built_in and recipe.built_in and stored.recipe == recipe.name:
+        # An upgrade may have reworded the recipe. Only a run that starts afresh takes the new wording.
         as_stored = of(replace(parse_recipe(stored.text, stored.recipe), built_in=True))
-        if as_stored[1] == stored or not options.overwrite:
+        if as_stored[1] == stored or not options.mode.overwrite:
             return as_stored
     return of(recipe)
+
+
+def _divide(shards: Sequence[Shard], goal: Goal, rows: Span) -> Iterator[Part]:
+    """Only the shards that the range starts or may end in, and those before, are counted."""
+    start, end = rows
+    for shard in shards:
+        if end == 0 or Span(start, end) == WHOLE or len(shards) == 1:
+            yield Part(shard, Span(start, end))
+            continue
+        try:
+            count = count_rows(shard, goal)
+        except ShardError as error:
+            raise InputError(
+                f"--start and --end cannot be placed, since {shard.name} fails: {error}"
+            ) from error
+        span = Span(start, end if end is not None and end < count else None)
+        yield Part(shard, span if start < count else Span(0, 0))
+        start, end = max(0, start - count), None if end is None else max(0, end - count)
 
 
 def _refuse_renamed(shards: Sequence[Shard], field: str) -> None:
@@ -106,23 +113,3 @@ def _refuse_renamed(shards: Sequence[Shard], field: str) -> None:
                     f"{shard.name} seems to be {name} renamed, which is already rewritten: "
                     f"rename {shard.state.with_name(name)} to {shard.name} too"
                 )
-
-
-def _require_source_field(shards: Sequence[Shard], goal: Goal) -> None:
-    """Look for the source field until one row has it. Usually the first does."""
-    found: Counter[str] = Counter()
-    rows = 0
-    for shard in shards:
-        with suppress(ShardError):  # The worker will name it.
-            if (tally := shard.stored_tally(goal)) and tally.done:
-                return
-            document = shard.read(or_backup=True).document
-            for key in document.rows:
-                if goal.source_field in document.fields(key):
-                    return
-                found.update(document.fields(key).keys())
-            rows += len(document.rows)
-    if rows:
-        names = ", ".join(repr(name) for name, _ in found.most_common(_FIELDS_LISTED))
-        advice = f"give --caption_key one of {names}" if found else 'a row should be {"field": "caption"}'
-        raise InputError(f"no row has the field {goal.source_field!r}: {advice}")

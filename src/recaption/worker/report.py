@@ -26,6 +26,8 @@ class ShardReport:
 class Report:
     shards: list[ShardReport] = field(default_factory=list)
     unreached: int = 0  # Shards left uncounted by a stop, or because others held them.
+    escaped: int = 0  # New captions that a spreadsheet would have taken for a formula.
+    alarm: str | None = None  # Why the job gave up.
 
     @property
     def tally(self) -> Tally:
@@ -42,6 +44,8 @@ class Report:
         return bool(self.unreached or any(unfinished))
 
     def exit_code(self, max_failed: float) -> ExitCode:
+        if self.alarm:  # Running it again would only fail more rows.
+            return ExitCode.FAILED
         if self.work_remains:
             return ExitCode.WORK_REMAINS
         tally = self.tally

@@ -1,17 +1,22 @@
 """Undo runs on a field, and bring broken shards back from their backups."""
 
 import logging
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 from recaption.errors import InputError
 from recaption.shards import disk
 from recaption.shards.errors import LockedError, ShardError
+from recaption.shards.formats.base import ABSENT
 from recaption.shards.history import History
-from recaption.shards.listing import find_shards, first_of
+from recaption.shards.listing import Location, find_shards, find_written, first_of
+from recaption.shards.reading import or_backup
 from recaption.shards.records import Goal
-from recaption.shards.shard import Shard, shards_with_state
-from recaption.shards.writer import ShardLock, ShardWriter
+from recaption.shards.shard import Shard
+from recaption.shards.snapshot import Snapshot
+from recaption.shards.writer import ShardLock, ShardWriter, read_back
 from recaption.worker.report import ExitCode
 from recaption.worker.stop import Stop
 
@@ -23,39 +28,49 @@ class Restored:
     history: History | None
     runs: range
     values: int = 0
+    stuck: int = 0  # Rows whose earlier value cannot be found.
     repaired: int = 0
     failed: int = 0
     remaining: int = 0
 
     @property
     def exit_code(self) -> ExitCode:
-        return ExitCode.WORK_REMAINS if self.remaining else ExitCode.FAILED if self.failed else ExitCode.DONE
+        if self.remaining:
+            return ExitCode.WORK_REMAINS
+        return ExitCode.FAILED if self.failed or self.stuck else ExitCode.DONE
 
 
-def restore(path: Path, output_key: str | None, run: int | None, *, dry_run: bool, stop: Stop) -> Restored:
+class _Trial(NamedTuple):
+    values: int
+    stuck: int
+    empties_our_column: bool
+
+
+def restore(
+    location: Location, output_key: str | None, run: int | None, *, dry_run: bool, stop: Stop
+) -> Restored:
     """Undo `run` and all after it. The default is the last run, even if undone: so repeating is harmless."""
-    data = find_shards(path)
-    history = _choose_field(History.of_all_fields(data.folder), output_key)
+    history = _choose_field(History.of_all_fields(location.folder), output_key)
     restored = Restored(history, _choose_runs(history, run))
-    goal = Goal(history.field, history.runs[-1].settings.source_field) if history else None
-    written = shards_with_state(data.folder, history.field) if history else set()
-    untreated = {name for name in written if disk.exists(data.folder / name)}
-    shards = data.shards
-    if path == data.folder:
-        # A file that the listing leaves out can still have been rewritten, by name or through an index.
-        shards = [Shard(path / name) for name in sorted(untreated | {shard.name for shard in shards})]
-        if gone := sorted(written - untreated):
-            logger.warning(
-                "gone, and so not restored: %s (if renamed, rename its folder in %s too)",
-                first_of(gone),
-                shards[0].state.parent,
-            )
+    # The source fields find a CSV file's header, and a folder's rows.
+    goal = replace(history.runs[-1].settings.goal(history.field), settings=None) if history else None
+    written, gone = find_written(location, history.field) if history else ([], [])
+    untreated = {shard.name for shard in written}
+    shards = _choose_shards(location, history, written)
+    if gone and location.is_folder:
+        state = Shard(location.folder / gone[0]).state.parent
+        logger.warning(
+            "gone, and so not restored: %s (if renamed, rename its folder in %s too)", first_of(gone), state
+        )
     for index, shard in enumerate(shards):
         if stop.requested:
             restored.remaining += len(shards) - index
             return restored
         try:
-            _restore_shard(shard, goal if shard.name in untreated else None, restored, dry_run)
+            if goal and shard.name in untreated:
+                _undo(shard, goal, restored, dry_run)
+            elif disk.exists(shard.backup.path):
+                _repair(shard, restored, dry_run)
             untreated.discard(shard.name)
         except LockedError as error:
             logger.warning("%s: %s; stop that, then restore again", shard.name, error)
@@ -68,20 +83,56 @@ def restore(path: Path, output_key: str | None, run: int | None, *, dry_run: boo
     return restored
 
 
-def _restore_shard(shard: Shard, goal: Goal | None, restored: Restored, dry_run: bool) -> None:
-    if goal is None and not disk.exists(shard.backup.path):
-        return
-    snapshot = shard.read(or_backup=True)
+def _choose_shards(location: Location, history: History | None, written: list[Shard]) -> list[Shard]:
+    """A file that the listing leaves out can still have been rewritten, by name or through an index."""
+    by_name = {shard.name: shard for shard in written}
+    listed: list[Shard] = []
+    with suppress(*[InputError] * (location.is_folder and bool(written))):
+        listed = find_shards(location, history.field if history else None).shards
+    chosen = {shard.name: by_name.get(shard.name, shard) for shard in listed}
+    takes_all = location.is_folder and not (location.info_path or location.format)
+    return [shard for _, shard in sorted((chosen | by_name if takes_all else chosen).items())]
+
+
+def _undo(shard: Shard, goal: Goal, restored: Restored, dry_run: bool) -> None:
+    read = partial(_try, shard, goal, restored.runs)
     if dry_run:
-        restored.values += shard.ledger(snapshot, goal).revert(restored.runs) if goal else 0
-    elif goal:
+        trial, was_broken = or_backup(shard, read)
+    else:
         with ShardWriter(shard, goal) as writer:
             writer.open()
-            restored.values += writer.revert(restored.runs)
-    elif snapshot.from_backup:
-        with ShardLock(shard) as lock:
-            lock.read_and_repair()
-    restored.repaired += snapshot.from_backup
+            if busy := writer.busy_journals():
+                raise LockedError(next(iter(busy.values())))
+            trial, was_broken = writer.read_and_repair(read)
+            writer.back_up(None)
+            for note in writer.revert(restored.runs, drop_column=trial.empties_our_column).notes:
+                logger.warning("%s: %s", shard.name, note)
+    restored.values += trial.values
+    restored.stuck += trial.stuck
+    restored.repaired += was_broken
+
+
+def _try(shard: Shard, goal: Goal, runs: range, from_backup: bool) -> _Trial:
+    values = stuck = 0
+    with Snapshot(shard, goal, from_backup=from_backup) as snapshot:
+        empties = bool(snapshot.manifest and snapshot.manifest.footer.added_column)
+        for row in snapshot.rows():
+            before = row.output_hash
+            stuck += not row.revert(runs)
+            values += row.output_hash != before
+            empties = empties and row.output is ABSENT
+    return _Trial(values, stuck, empties)
+
+
+def _repair(shard: Shard, restored: Restored, dry_run: bool) -> None:
+    def read(from_backup: bool) -> None:
+        read_back(shard, from_backup=from_backup)
+
+    if or_backup(shard, read)[1]:
+        if not dry_run:
+            with ShardLock(shard) as lock:
+                lock.read_and_repair(read)
+        restored.repaired += 1
 
 
 def _choose_field(histories: list[History], output_key: str | None) -> History | None:

@@ -4,14 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-from recaption.shards import disk
-from recaption.shards.disk import Stamp
-from recaption.shards.document import is_text
 from recaption.shards.errors import ShardError
-from recaption.shards.history import History
-from recaption.shards.ledger import Ledger
-from recaption.shards.records import Goal, Record, Tally
+from recaption.shards.formats.base import is_text
+from recaption.shards.reading import count, or_backup, raw_rows, read_rows, stored_tally
+from recaption.shards.records import WHOLE, Goal, Record, Span, Tally
 from recaption.shards.shard import Shard
 from recaption.worker.report import Report, ShardReport
 
@@ -23,15 +21,18 @@ class FailedRow:
     record: Record
 
 
-def standing_goal(history: History) -> Goal:
-    """The goal of the field's latest worker. For a field that we never wrote, any text is done."""
-    if (settings := history.settings) is None:
-        return Goal(history.field)
-    return Goal(history.field, settings.source_field, settings.id, history.overwriting)
-
-
 def survey(shards: Sequence[Shard], goal: Goal) -> Report:
-    return Report([_count(shard, goal) for shard in shards])
+    return Report([count_shard(shard, goal) for shard in shards])
+
+
+def count_shard(shard: Shard, goal: Goal, span: Span = WHOLE) -> ShardReport:
+    try:
+        if tally := stored_tally(shard, goal, span):
+            return ShardReport(shard.name, tally)
+        tally, from_backup = or_backup(shard, lambda backup: count(shard, goal, span, from_backup=backup))
+    except ShardError as error:
+        return ShardReport(shard.name, error=str(error))
+    return ShardReport(shard.name, tally, broken=from_backup)
 
 
 def survey_untouched(shards: Sequence[Shard]) -> tuple[Report, Counter[str]]:
@@ -39,15 +40,12 @@ def survey_untouched(shards: Sequence[Shard]) -> tuple[Report, Counter[str]]:
     report, with_text = Report(), Counter[str]()
     for shard in shards:
         try:
-            snapshot = shard.read(or_backup=True)
+            (tally, found), from_backup = or_backup(shard, partial(_count_texts, shard))
         except ShardError as error:
             report.shards.append(ShardReport(shard.name, error=str(error)))
-            continue
-        document = snapshot.document
-        for key in document.rows:
-            with_text.update(name for name, value in document.fields(key).items() if is_text(value))
-        tally = Tally(pending=len(document.rows))
-        report.shards.append(ShardReport(shard.name, tally, broken=snapshot.from_backup))
+        else:
+            with_text += found
+            report.shards.append(ShardReport(shard.name, tally, broken=from_backup))
     return report, with_text
 
 
@@ -55,31 +53,15 @@ def failed_rows(shards: Sequence[Shard], goal: Goal, report: Report) -> Iterator
     for shard, counted in zip(shards, report.shards, strict=True):
         if counted.tally.failed:
             with suppress(ShardError):  # It broke a moment ago, and the next survey will say so.
-                ledger, _ = read_ledger(shard, goal)
-                yield from (FailedRow(shard.name, key, record) for key, record in ledger.failures())
+                for row in read_rows(shard, goal, from_backup=counted.broken):
+                    if (record := row.record) and record.reason:
+                        yield FailedRow(shard.name, row.key, record)
 
 
-def read_ledger(shard: Shard, goal: Goal) -> tuple[Ledger, bool]:
-    """A shard's ledger, and whether it is that of its backup."""
-    files = shard.files(goal.field)
-
-    def commit_stage() -> object:
-        return Stamp.of(shard.path), disk.exists(files.journal), disk.exists(files.next_manifest)
-
-    for _ in range(3):  # A commit between our reads would pair files from before and after it.
-        stage = commit_stage()
-        snapshot = shard.read(or_backup=True)
-        ledger = shard.ledger(snapshot, goal)
-        if commit_stage() == stage:
-            break
-    return ledger, snapshot.from_backup
-
-
-def _count(shard: Shard, goal: Goal) -> ShardReport:
-    try:
-        if tally := shard.stored_tally(goal):
-            return ShardReport(shard.name, tally)
-        ledger, from_backup = read_ledger(shard, goal)
-    except ShardError as error:
-        return ShardReport(shard.name, error=str(error))
-    return ShardReport(shard.name, ledger.tally(), broken=from_backup)
+def _count_texts(shard: Shard, from_backup: bool) -> tuple[Tally, Counter[str]]:
+    rows, with_text = 0, Counter[str]()
+    for row in raw_rows(shard, from_backup=from_backup):
+        rows += 1
+        with_text.update(name for name in row.field_names() if is_text(row.get(name)))
+    shard.check_row_count(rows)
+    return Tally(pending=rows), with_text

@@ -1,0 +1,136 @@
+"""A shard and one field's stored state, as of one moment, and one pass over its rows."""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from recaption.shards import disk, mirror
+from recaption.shards.errors import ShardError
+from recaption.shards.formats.base import Row
+from recaption.shards.history import History
+from recaption.shards.journal import JournalFile, Journals
+from recaption.shards.ledger import RowLedger
+from recaption.shards.manifest import Manifest
+from recaption.shards.matching import Matcher, Signs
+from recaption.shards.records import WHOLE, Goal, Span, Summary, Tally, value_hash
+from recaption.shards.scratch import Repeats
+from recaption.shards.shard import Shard
+from recaption.shards.undo import Undo
+
+_OPEN_TRIES = 5
+
+
+class Snapshot(ExitStack):
+    """Takes no lock. Its files stay open, so what a commit does afterwards is not seen."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        goal: Goal,
+        span: Span = WHOLE,
+        *,
+        extra: Collection[str] = (),
+        from_backup: bool = False,
+        leave_out: Collection[Path] = (),
+        commits: bool = False,
+    ) -> None:
+        """`extra` names more fields that rows will be asked for, and `leave_out` journals not to fold in."""
+        super().__init__()
+        self.shard, self.goal, self._span, self.files = shard, goal, span, shard.files(goal.field)
+        self.whole, self._in_span = Summary(), Summary()
+        self._commits = commits
+        self._rows = self._journalled = 0
+        with ExitStack() as guard:
+            guard.push(self)
+            for _ in range(_OPEN_TRIES):  # A commit between two opens would pair files from before and after.
+                self.close()
+                stage = self._commit_stage()
+                self._open(extra, from_backup, leave_out)
+                if self._commit_stage() == stage:
+                    break
+            self.undo = self.enter_context(
+                closing(Undo(self.files.undo, shard.main_file if commits else None))
+            )
+            self._matcher = self.manifest and self.enter_context(closing(Matcher(self.manifest, self._signs)))
+            self._repeats = self.enter_context(closing(Repeats())) if shard.layout.id_keys else None
+            guard.pop_all()
+
+    @property
+    def tally(self) -> Tally:
+        """Of the span's rows so far."""
+        return self._in_span.tally(self.goal, self._journalled)
+
+    def rows(self) -> Iterator[RowLedger]:
+        """The span's rows. An error may come after the last of them."""
+        for row in self.content.rows(self.view):
+            ledger = self.take(row)
+            if self.count(ledger):
+                yield ledger
+        self.finish()
+
+    def take(self, row: Row) -> RowLedger:
+        """The next row as it stands. `count` must follow."""
+        position = self._rows
+        identity = self.shard.layout.identify(row, position)
+        self._rows += 1
+        self.undo.next_row()
+        ledger = RowLedger(row, position, identity, self.goal, self.undo)
+        signs = identity.mark, identity.anchor, ledger.output_hash
+        ledger.recognize(self._matcher.line_for(position, signs) if self._matcher else None)
+        if self._repeats and not identity.lacks:
+            self._repeats.add(identity.key, position)
+        if self._journals:
+            for entry, source_paths in self._journals.entries(identity, position, ledger.hash_source):
+                ledger.apply(entry, source_paths)
+        return ledger
+
+    def count(self, ledger: RowLedger) -> bool:
+        """Say whether the row is in the span."""
+        ledger.settle()
+        self.whole.add(ledger.fresh)
+        if inside := self._span.has(ledger.position):
+            self._in_span.add(ledger.fresh)
+            self._journalled += ledger.journalled and ledger.state == "done"
+        return inside
+
+    def finish(self) -> None:
+        self.shard.check_row_count(self._rows)
+        if self._repeats and (pair := self._repeats.first_pair()):
+            raise ShardError(
+                f"rows {pair[0]} and {pair[1]}, counted from 0, have the same "
+                f"{' and '.join(self.shard.layout.id_keys)}: give --id_key fields that tell rows apart"
+            )
+
+    def _commit_stage(self) -> object:
+        stamps = (
+            disk.identity(path) for path in (self.shard.path, self.files.manifest, self.files.next_manifest)
+        )
+        return *stamps, self.files.journals()
+
+    def _open(self, extra: Collection[str], from_backup: bool, leave_out: Collection[Path]) -> None:
+        files, is_half_committed = self.files, self.files.is_half_committed()
+        path = files.next_manifest if is_half_committed else files.manifest
+        file = disk.open_if_there(path)
+        self.manifest = Manifest(path, self.enter_context(file)) if file else None
+        folded = self.manifest.footer.journals if self.manifest and is_half_committed else []
+        self.journal_files = [
+            JournalFile(path, span, self.enter_context(file))
+            for path, span in files.journals().items()
+            if path.name not in folded and path not in leave_out and (file := disk.open_if_there(path))
+        ]
+        self._journals = None
+        if self.journal_files:
+            runs = History(self.shard.path.parent, self.goal.field).live_runs
+            sources = {(run.number, run.settings.id): tuple(run.settings.sources.values()) for run in runs}
+            self._journals = self.enter_context(closing(Journals(self.journal_files, sources)))
+        earlier = (path for paths in self._journals.source_paths for path in paths) if self._journals else ()
+        self.view = self.shard.view(self.goal, *extra, *earlier)
+        place = mirror.readable(self.shard, self.shard.view(self.goal))
+        if self._commits and place is not self.shard:
+            raise ShardError("its copy has been removed meanwhile")
+        self.content = self.enter_context(closing(place.open(self.view, from_backup=from_backup)))
+
+    def _signs(self) -> Iterator[Signs]:
+        for position, row in enumerate(self.content.rows(self.view)):
+            identity = self.shard.layout.identify(row, position)
+            yield identity.mark, identity.anchor, value_hash(row.get(self.goal.field))

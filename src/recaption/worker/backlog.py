@@ -1,0 +1,88 @@
+"""The rows of one shard that need the model. They wait on disk, so that the shard need not stay open."""
+
+import marshal
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from tempfile import SpooledTemporaryFile
+
+from recaption.rewrite.checks import Failure
+from recaption.shards import disk
+from recaption.shards.ledger import RowLedger
+from recaption.shards.records import Task
+from recaption.shards.snapshot import Snapshot
+from recaption.worker.plan import Part, Plan
+
+_IN_MEMORY_BYTES = 8 << 20
+_BATCH = 256
+_SIZE_BYTES = 8
+
+
+class Backlog:
+    def __init__(self, plan: Plan, part: Part, *, takes_pending: bool, from_backup: bool) -> None:
+        """Read the shard to its end, so that a broken one is known before any work is done on it."""
+        self._plan, self._state, self._takes_pending = plan, part.shard.state, takes_pending
+        self._rechecks = {run.number for run in plan.history.runs if run.recheck}
+        self._batch: list[tuple[object, ...]] = []
+        self.count = 0
+        self.needs_model = self.has_retries = False
+        self.first_unreadable: tuple[str, Failure] | None = None
+        with ExitStack() as guard:
+            self._spool = SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(self._state))  # noqa: SIM115
+            guard.callback(self.close)
+            with Snapshot(part.shard, plan.goal, part.span, from_backup=from_backup) as snapshot:
+                for row in snapshot.rows():
+                    if task := self._task(row):
+                        self._add(task)
+            self._flush()
+            guard.pop_all()
+        self.tally = snapshot.tally
+        footer = snapshot.manifest.footer if snapshot.manifest else None
+        now = snapshot.content.stamp, part.shard.reading(plan.goal)
+        self.is_recorded = not snapshot.journal_files and footer is not None and footer[:2] == now
+
+    def __iter__(self) -> Iterator[Task]:
+        self._spool.seek(0)
+        while size := self._spool.read(_SIZE_BYTES):
+            yield from map(Task._make, marshal.loads(self._spool.read(int.from_bytes(size))))
+        self.close()
+
+    def close(self) -> None:
+        with suppress(OSError):  # It tries again to write what a full disk refused.
+            self._spool.close()
+
+    def _task(self, row: RowLedger) -> Task | None:
+        mode, record = self._plan.options.mode, row.record
+        if record is None:
+            return row.task() if self._takes_pending else None
+        if not row.is_readable:
+            self.first_unreadable = self.first_unreadable or (
+                row.key,
+                Failure(str(record.reason), record.detail),
+            )
+            return None
+        if record.reason:
+            # A retry that is still in the journal was cut short, so its rows have had their attempts.
+            return row.task(record.attempts) if mode.retry_failed and not row.retried else None
+        if not mode.recheck or (record.run in self._rechecks and record.settings == self._plan.goal.settings):
+            return None
+        return row.task() if self._plan.rewriter.recipe.check_stored(row.output, row.sources) else None
+
+    def _add(self, task: Task) -> None:
+        for name, value in task.values.items():
+            if value is not None and type(value) is not str:
+                task.values[name] = 0  # It fails as not_text, whatever it is.
+        self.needs_model = self.needs_model or not isinstance(
+            self._plan.rewriter.recipe.read(task.values), Failure
+        )
+        self.has_retries |= task.attempts > 0
+        self.count += 1
+        self._batch.append(tuple(task))
+        if len(self._batch) == _BATCH:
+            self._flush()
+
+    def _flush(self) -> None:
+        data = marshal.dumps(self._batch)
+        self._batch = []
+        with disk.writing(self._state):
+            self._spool.write(len(data).to_bytes(_SIZE_BYTES) + data)
+            self._spool.flush()

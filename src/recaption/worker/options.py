@@ -1,0 +1,26 @@
+"""What the user asked a worker for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from recaption.engine.args import EngineArgs
+from recaption.rewrite.rewriter import DEFAULT_MAX_ATTEMPTS
+from recaption.shards.history import Mode
+from recaption.shards.records import WHOLE, Span
+
+DEFAULT_CAPTION_KEY = "VILA1.5-13b-qserve-w8a8"
+
+
+@dataclass(frozen=True)
+class Options:
+    engine: EngineArgs
+    caption_key: str | None = None
+    fields: Sequence[tuple[str, str]] = ()
+    output_key: str | None = None
+    recipe_options: Mapping[str, Any] = field(default_factory=dict)
+    max_attempts: int = DEFAULT_MAX_ATTEMPTS
+    mode: Mode = field(default_factory=Mode)
+    rows: Span = WHOLE  # Counted across the worker's shards.
+    keep_backup: bool = False
+    keep_going: bool = False

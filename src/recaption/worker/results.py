@@ -1,0 +1,85 @@
+"""Each result becomes a journal line, and may show that the whole job has gone wrong."""
+
+import logging
+from collections import deque
+
+from recaption.rewrite import Result
+from recaption.rewrite.watchdog import Watchdog
+from recaption.shards.commit import RowEdit
+from recaption.shards.history import Run
+from recaption.shards.ledger import RowLedger
+from recaption.shards.records import Entry, Task, value_hash
+from recaption.worker.plan import Part, Plan
+
+logger = logging.getLogger("recaption")
+
+MAX_LAST_TEXT = 500
+_REMEMBERED_ROWS = 4096
+
+
+class Results:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, options = plan, plan.options
+        is_watched = plan.rewriter.recipe.checked and not (options.keep_going or options.mode.recheck)
+        self._watchdog = Watchdog() if is_watched else None
+        self._latest: deque[tuple[Part, str | None]] = deque(maxlen=_REMEMBERED_ROWS)
+        self._reasons_shown: set[str] = set()
+        self._repeated: str | None = None
+        self.alarm: str | None = None  # Why the job should stop.
+
+    def entry(self, part: Part, run: Run, task: Task, result: Result) -> Entry:
+        goal, detail = self._plan.goal, result.detail
+        if result.reason == "missing":
+            lacking = (path for name, path in goal.sources.items() if name not in task.values)
+            detail = f"the row has no field {', '.join(map(repr, lacking))}"
+        if result.reason:
+            self.show_first(part, task.key, result.reason, detail)
+        if self._watchdog and not task.attempts:
+            self._latest.append((part, result.text))
+            if not self.alarm and (alarm := self._watchdog.observe(task.source, result)):
+                self.alarm, self._repeated = alarm, result.text
+        return Entry(
+            key=task.key,
+            field=goal.field,
+            run=run.number,
+            settings=run.settings.id,
+            source=task.source,
+            replaces=task.replaces,
+            attempts=result.attempts or task.attempts + 1,
+            value=result.value,
+            reason=result.reason,
+            detail=detail,
+            last_text=result.last_text and result.last_text[:MAX_LAST_TEXT],
+            retry=task.attempts > 0,
+        )
+
+    def show_first(self, part: Part, key: str, reason: str, detail: str) -> None:
+        if reason not in self._reasons_shown:
+            self._reasons_shown.add(reason)
+            logger.warning("%s %r is the first row to fail as %s: %s", part.shard.name, key, reason, detail)
+
+    def parts_with_repeats(self) -> list[Part]:
+        """Where the one caption that raised the alarm was written lately."""
+        parts = (part for part, text in self._latest if text is not None and text == self._repeated)
+        return list(dict.fromkeys(parts))
+
+    def withdrawal(self, run: Run) -> RowEdit | None:
+        """An edit that fails the rows to which this run gave that caption."""
+        if (text := self._repeated) is None:
+            return None
+        goal, text_hash = self._plan.goal, value_hash(text)
+        why = "repeated", "many different sources got this caption", text[:MAX_LAST_TEXT]
+
+        def withdraw(row: RowLedger) -> None:
+            if (kept := row.kept) and not kept.reason and (kept.run, kept.output) == (run.number, text_hash):
+                taken = (
+                    row.key,
+                    goal.field,
+                    run.number,
+                    kept.settings,
+                    row.hash_source(goal.paths),
+                    kept.output,
+                )
+                row.apply(Entry(*taken, kept.attempts, None, *why), goal.paths)
+
+        return withdraw
