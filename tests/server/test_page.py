@@ -1,0 +1,144 @@
+"""The page, in Chromium. The model's words are scripted; all else is real."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from recaption.server.model import SharedModel
+from tests.tiny import save_tiny_model
+
+HTML = "<img src=x onerror=alert(1)> A <b>bold</b> dog runs on a beach."
+ANSWERS = {
+    "<b>bold": "A <b>bold</b> dog runs.",
+    "Golden Gate": "The red Golden Gate Bridge rises above the fog.",
+    "cyclist": "Q: What does the cyclist wear?\nA: A yellow helmet.",
+    "": "I'm sorry, I cannot help.",
+}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=60_000)
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="module")
+def roomy_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("roomy")
+    save_tiny_model(folder, max_position_embeddings=4096)
+    return folder
+
+
+@pytest.fixture
+def scripted(rig, roomy_model, monkeypatch):
+    submit, poll, said = SharedModel.submit, SharedModel.poll, {}
+
+    def submit_briefly(model, key, request):
+        said[key] = next(text for cue, text in ANSWERS.items() if cue in request.messages[-1].content)
+        submit(model, key, dataclasses.replace(request, max_new_tokens=2))
+
+    def poll_script(model):
+        return [dataclasses.replace(each, text=said[each.key], finish_reason="stop") for each in poll(model)]
+
+    monkeypatch.setattr(SharedModel, "submit", submit_briefly)
+    monkeypatch.setattr(SharedModel, "poll", poll_script)
+    monkeypatch.setattr(SharedModel, "fits", lambda *_: True)
+    return lambda **options: rig(model=roomy_model, **options)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page that must raise no error, and may ask no other host for anything."""
+    contexts, faults = [], []
+
+    def open_page(server, path="/", **options):
+        contexts.append(browser.new_context(**options))
+        page = contexts[-1].new_page()
+        page.route(
+            lambda url: not url.startswith(server.url),
+            lambda route: (faults.append(route.request.url), route.abort()),
+        )
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+        page.goto(server.url + path)
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert not faults
+
+
+def test_by_keyboard_from_the_key_to_the_results(scripted, visit):
+    server = scripted(key="sesame").run_in_background()
+    page = visit(server)
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.type("wrong\n")
+    expect(page.get_by_text("That key was refused.")).to_be_visible()
+    page.keyboard.type("sesame\n")
+    expect(page.get_by_label("Recipe")).to_be_focused()
+    expect(page.locator("#engine")).to_contain_text(f"w8a8kv8 Kernels{server.engine.model_config.kernels}")
+    page.keyboard.press("Tab")
+    page.keyboard.insert_text(f"{HTML}\n\nA cat sleeps.\n")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#summary")).to_contain_text("1 rewritten, 1 failed")
+    good, bad = page.get_by_role("listitem").all()
+    expect(good.locator(".text")).to_have_text([HTML, ANSWERS["<b>bold"]])
+    expect(good.locator(".count")).to_have_text(["10 words", "4 words"])
+    expect(bad.locator(".reason")).to_have_text("refusal")
+    expect(bad).to_contain_text(ANSWERS[""])
+    assert page.locator("#results img, #results b").count() == 0
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download").press("Enter")
+    saved = [json.loads(line) for line in download.value.path().read_text().splitlines()]
+    assert [(row["source"]["caption"], row["status"]) for row in saved] == [
+        (HTML, "ok"),
+        ("A cat sleeps.", "failed"),
+    ]
+
+
+def test_recipes_of_several_fields_on_a_dark_phone(scripted, visit):
+    phone = {"viewport": {"width": 320, "height": 640}, "has_touch": True, "is_mobile": True}
+    page = visit(scripted().run_in_background(), color_scheme="dark", **phone)
+    for recipe, shown in (
+        ("fuse", ANSWERS["Golden Gate"]),
+        ("qa", "What does the cyclist wear?A yellow helmet."),
+    ):
+        page.get_by_label("Recipe").select_option(recipe)
+        page.get_by_role("button", name="Use an example").tap()
+        page.get_by_role("button", name="Rewrite").tap()
+        expect(page.locator("[data-status=ok] .after .text")).to_have_text(shown)
+        assert page.evaluate("() => document.documentElement.scrollWidth") == 320
+
+
+def test_loading_streaming_stopping_and_errors_are_shown(scripted, visit):
+    server = scripted(load=False, seats=1, max_items=2)
+    page = visit(server)
+    expect(page.locator("#state")).to_have_text("Loading the model")
+    server.load()
+    expect(page.locator("#state")).to_have_text("Ready")
+    page.get_by_label("Captions").fill("a\nb\nc")
+    page.get_by_role("button", name="Rewrite").click()
+    expect(page.locator("#error")).to_have_text("captions: 3 items; the limit is 2")
+    page.get_by_label("Captions").fill(f"{HTML}\nA cat.")
+    page.get_by_role("button", name="Rewrite").click()
+    expect(page.locator("[data-status=waiting]")).to_have_count(2)
+    server.work_until(lambda: any(job._finished for job in server.dispatcher._jobs))
+    expect(page.locator("[data-status=ok]")).to_have_count(1)
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#summary")).to_contain_text("1 rewritten, 0 failed, 1 not finished")
+    server.work_until(server.is_idle)
+
+
+def test_the_api_docs_open_with_the_key_and_no_other_host(rig, visit):
+    credentials = {"username": "", "password": "sesame"}
+    page = visit(rig(key="sesame", load=False), "/docs", http_credentials=credentials)
+    page.get_by_text("/rewrite", exact=True).click()
+    expect(page.get_by_text("Keyed, with a budget")).to_be_attached()
+    expect(page.get_by_role("button", name="Authorize", exact=True)).to_be_visible()
