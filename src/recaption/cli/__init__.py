@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from recaption import __version__
-from recaption.cli import quantize, recipes, restore, rewrite, serve, status
+from recaption.cli import export, quantize, recipes, restore, rewrite, serve, status
 from recaption.cli.console import logging_to_stderr
 from recaption.cli.flags import Parser
 from recaption.errors import RecaptionError
@@ -69,6 +69,7 @@ def _parser() -> Parser:
         "rewrite": rewrite,
         "status": status,
         "restore": restore,
+        "export": export,
         "recipes": recipes,
         "serve": serve,
         "quantize": quantize,

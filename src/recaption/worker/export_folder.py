@@ -6,15 +6,14 @@ The index goes before any tar changes. So a kill at any point leaves nothing tha
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from recaption.errors import InputError
 from recaption.shards import disk, stored
-from recaption.shards.disk import Stamp
 from recaption.shards.errors import WriteError
 
 INDEX_NAME = "wids-meta.json"
@@ -25,20 +24,17 @@ _INDEX_WAIT_SECONDS = 600
 @dataclass(frozen=True)
 class Marker:
     options: dict[str, str]
-    inputs: list[str]
-    """The input tar, then each file that its captions depend on."""
-    stamps: list[list[int] | None]
-    """Those files' sizes and times, or None for one that did not exist."""
+    input: str
+    input_stamp: list[int]
+    shard_version: str
     captions: str
     """A digest: a change to another field of the shard does not cost a copy of the media."""
     counts: dict[str, int]
-    output: list[int]
+    copied: dict[str, int] = field(default_factory=dict)
+    output: list[int] = field(default_factory=list)
+    """The size and time of the new tar."""
     former_output: list[int] | None = None
     """The stamp of the export that this one replaces, which is still there after a kill."""
-
-
-def stamps_of(paths: Iterable[Path]) -> list[list[int] | None]:
-    return [list(Stamp.of(path)) if disk.exists(path) else None for path in paths]
 
 
 class ExportFolder:
@@ -57,23 +53,19 @@ class ExportFolder:
     def intact_marker(self, name: str) -> Marker | None:
         """The marker, if the tar is just as it was written."""
         marker = self.marker(name)
-        return marker if marker and marker.output == self._stamp(name) else None
+        return marker if marker and marker.output == _stamp(self.path / name) else None
 
-    def marked_names(self) -> list[str]:
-        with disk.reading(self._state):
-            return sorted(path.name for path in self._state.iterdir())
-
-    def require_room_for(self, tar: Path) -> None:
+    def require_room_for(self, name: str, tar: Path) -> None:
         """Raise InputError if exporting `tar` would replace anything but an earlier export of it."""
-        target = self.path / tar.name
-        if (stamp := self._stamp(tar.name)) is None:
+        target = self.path / name
+        if (stamp := _stamp(target)) is None:
             return
-        marker = self.marker(tar.name)
+        marker = self.marker(name)
         if not marker or target.is_symlink() or stamp not in (marker.output, marker.former_output):
             raise InputError(f"{target} is not as export left it, or not ours: move it, or change --save_dir")
         with suppress(OSError):  # The data set may have moved since.
-            if not tar.samefile(marker.inputs[0]):
-                raise InputError(f"{target} was exported from {marker.inputs[0]}: change --save_dir")
+            if not tar.samefile(marker.input):
+                raise InputError(f"{target} was exported from {marker.input}: change --save_dir")
 
     def require_own_index(self) -> None:
         with disk.reading(self.index), suppress(FileNotFoundError), self.index.open("rb") as file:
@@ -91,28 +83,19 @@ class ExportFolder:
                 with suppress(WriteError):
                     disk.remove(self._partial(name))
 
-    @contextmanager
-    def writing_partial(self, tar: Path) -> Iterator[Callable[[bytes], object]]:
+    def writing_partial(self, name: str, tar: Path) -> AbstractContextManager[BinaryIO]:
         """The export of `tar` under a temporary name. No one may read it who may not read `tar`."""
-        with disk.reading(tar):
-            mode = tar.stat().st_mode & 0o666 | 0o600
-        with disk.writing(self.path / tar.name):
-            descriptor = os.open(self._partial(tar.name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-            with closing(os.fdopen(descriptor, "wb", buffering=1 << 20)) as file:
-                yield file.write
-                file.flush()
-                os.fsync(descriptor)
+        return disk.creating(self._partial(name), no_wider_than=tar, sync_name=False)
 
     def publish(self, name: str, marker: Marker) -> None:
         """Give the partial tar its final name."""
-        partial, former = self._partial(name), self._stamp(name)
-        stamp = Stamp.of(partial)
-        if list(stamp) == former:  # On a coarse clock, the marker could not tell the two apart.
+        partial, former = self._partial(name), _stamp(self.path / name)
+        if former and _stamp(partial) == former:  # On a coarse clock, the marker could not tell them apart.
             with disk.writing(partial):
-                os.utime(partial, ns=(stamp.mtime_ns + 2 * 10**9,) * 2)
+                os.utime(partial, ns=(former[1] + 2 * 10**9,) * 2)
         with self.holding_index():
             disk.remove(self.index)
-            self.mark(name, replace(marker, output=list(Stamp.of(partial)), former_output=former))
+            self.mark(name, replace(marker, output=_stamp(partial) or [], former_output=former))
             disk.move(partial, self.path / name)
 
     def mark(self, name: str, marker: Marker) -> None:
@@ -125,10 +108,15 @@ class ExportFolder:
         with _holding(self._state.with_name("exports.lock"), _INDEX_WAIT_SECONDS):
             yield
 
-    def write_index(self, tars: Sequence[tuple[str, Marker]]) -> None:
+    def remove_index(self) -> None:
+        if disk.exists(self.index):
+            with self.holding_index():
+                disk.remove(self.index)
+
+    def write_index(self, markers: Mapping[str, Marker]) -> None:
         shardlist: list[dict[str, Any]] = [
-            {"url": name, "nsamples": marker.counts["samples"], "filesize": marker.output[0]}
-            for name, marker in tars
+            {"url": name, "nsamples": marker.copied["samples"], "filesize": marker.output[0]}
+            for name, marker in markers.items()
         ]
         data = json.dumps(_INDEX_HEAD | {"shardlist": shardlist}, indent=2).encode() + b"\n"
         if disk.read(self.index) != data:
@@ -137,11 +125,12 @@ class ExportFolder:
     def _partial(self, name: str) -> Path:
         return self._state / name / "partial"
 
-    def _stamp(self, name: str) -> list[int] | None:
-        with disk.reading(self.path / name), suppress(FileNotFoundError):
-            status = (self.path / name).lstat()
-            return [status.st_size, status.st_mtime_ns]
-        return None
+
+def _stamp(path: Path) -> list[int] | None:
+    with disk.reading(path), suppress(FileNotFoundError):
+        status = path.lstat()
+        return [status.st_size, status.st_mtime_ns]
+    return None
 
 
 @contextmanager

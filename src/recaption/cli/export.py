@@ -1,0 +1,126 @@
+"""Write new tars, with a field as each sample's caption, and a wids index. Run it again to resume."""
+
+import argparse
+import logging
+import re
+from collections.abc import Sequence
+
+from recaption.cli import flags
+from recaption.cli.console import plural
+from recaption.cli.ticker import ticking
+from recaption.errors import InputError
+from recaption.shards.history import History
+from recaption.shards.listing import DataSet, Location, first_of
+from recaption.shards.shard import Shard
+from recaption.worker.export import Export, ExportReport
+from recaption.worker.export_captions import ON_FAILED, Options
+from recaption.worker.export_folder import ExportFolder, require_apart
+from recaption.worker.export_inputs import Input, find_neighbours, find_tars
+from recaption.worker.export_tar import WIDS_NAME_BYTES
+from recaption.worker.report import ExitCode
+from recaption.worker.stop import Stop
+
+logger = logging.getLogger("recaption")
+
+_ENDING = re.compile(r"[a-z0-9][a-z0-9_-]*(\.[a-z0-9_-]+)*")
+
+
+def add_flags(parser: flags.Parser) -> None:
+    parser.usage = "%(prog)s --data_path DIR|FILE --output_key K --save_dir DIR [options]"
+    parser.data_path_flag()
+    parser.flag("--output_key", "the field to export", type=flags.name, required=True, metavar="K")
+    parser.flag("--save_dir", "where the new tars go", type=flags.path, required=True, metavar="DIR")
+    parser.flag(
+        "--member", "the caption's ending (default: txt)", type=_ending, default="txt", metavar="ENDING"
+    )
+    help = "refuse a tar that has failed rows, or leave them out, or give them their source (default: error)"
+    parser.flag("--on-failed", help, choices=ON_FAILED, default="error")
+    parser.flag("--captions_dir", "where `rewrite --save_dir` wrote", type=flags.path, metavar="DIR")
+    parser.flag(
+        "--format", "tar, to take only the tars of a folder (default: as before)", choices=("json", "tar")
+    )
+    parser.flag("--info_path", "a wids index, which numbers the tars", type=flags.path, metavar="FILE")
+    parser.worker_flags()
+    parser.flag("--num-chunks", "divide the tars among N workers", type=flags.at_least(1), metavar="N")
+    parser.flag("--chunk-idx", "which of those this is, from 0", type=flags.at_least(0), metavar="I")
+
+
+def run(args: argparse.Namespace, stop: Stop) -> int:
+    with stop.interruptible():
+        location = Location(args.data_path, args.info_path, args.captions_dir, args.format)
+        if args.captions_dir and not args.captions_dir.is_dir():
+            raise InputError(f"--captions_dir {args.captions_dir} is not a folder")
+        data, history = find_tars(location, args.output_key), History(location.folder, args.output_key)
+        require_apart(args.save_dir, {location.input_folder, location.folder})
+        goal = history.goal
+        mine, everything, others = (
+            [Input(shard, goal) for shard in shards]
+            for shards in (_select(data, args), data.shards, find_neighbours(location, args.output_key))
+        )
+        if not mine:
+            return ExitCode.DONE
+        folder = ExportFolder(args.save_dir)
+        export = Export(mine, folder, Options(args.output_key, args.member, args.on_failed), stop)
+    with ticking(mine, "exporting", "tar") as inputs:
+        report = export.run(inputs, everything, others)
+    _print_exported(report, folder, args.on_failed)
+    _print_left(report, history)
+    return report.exit_code
+
+
+def _ending(text: str) -> str:
+    if not _ENDING.fullmatch(ending := text.removeprefix(".").lower()) or len(ending) > 64:
+        raise argparse.ArgumentTypeError(f"must be a file's ending, such as txt or short.txt, not {text!r}")
+    return ending
+
+
+def _select(data: DataSet, args: argparse.Namespace) -> Sequence[Shard]:
+    chunks, index = args.num_chunks, args.chunk_idx
+    if chunks is None and index is None:
+        return flags.select(data, args)
+    if chunks is None or index is None or index >= chunks:
+        raise InputError("--num-chunks N and --chunk-idx I go together, with I from 0 to N - 1")
+    if args.job_id is not None or args.gpu_id is not None:
+        raise InputError("give --num-chunks and --chunk-idx, or --job_id and --gpu_id, not both")
+    shards = data.shards[index::chunks]
+    logger.info("chunk %d of %d takes %d of %s", index, chunks, len(shards), plural(len(data.shards), "tar"))
+    return shards
+
+
+def _print_exported(report: ExportReport, folder: ExportFolder, on_failed: str) -> None:
+    counts = report.counts
+    print(f"Wrote {plural(report.written, 'tar')} to {folder.path}; {report.skipped:,} already up to date.")
+    if report.written or report.skipped:
+        print(
+            f"{plural(counts['samples'], 'sample')}: {counts['captioned']:,} with the new caption, "
+            f"{counts['from_source']:,} with their source. Dropped as failed: {counts['dropped']:,}."
+        )
+    if counts["dropped"] and on_failed == "source":
+        logger.warning("dropped %s with no source text", plural(counts["dropped"], "failed row"))
+    if counts["without_sample"]:
+        logger.warning("left out %s of the JSON with no sample", plural(counts["without_sample"], "row"))
+    if counts["strays"]:
+        logger.warning("left out %s in no sample", plural(counts["strays"], "member"))
+    if counts["long_names"]:
+        names = plural(counts["long_names"], "name")
+        logger.warning("wids will misread %s of over %d bytes; webdataset will not", names, WIDS_NAME_BYTES)
+    print(f"Index: {folder.index}" if report.indexed else "No index until every tar is exported.")
+
+
+def _print_left(report: ExportReport, history: History) -> None:
+    pending, failed = report.refused_counts["pending"], report.refused_counts["failed"]
+    if report.refused:
+        tars, names = plural(len(report.refused), "tar"), first_of(report.refused)
+        print(f"Refused {tars}, with {pending:,} pending and {plural(failed, 'failed row')}: {names}")
+    if pending and not history.live_runs and not report.refused_counts["captioned"]:
+        print(f"Nothing has been written to {history.field!r} here: check --output_key and --captions_dir.")
+    elif pending:
+        print(
+            "`recaption rewrite` finishes pending rows, and `recaption status` lists keys that a JSON lacks."
+        )
+    if failed:
+        print("Try the failed rows again with `rewrite --retry-failed`, or give --on-failed drop or source.")
+    if report.failed:
+        print(f"{plural(len(report.failed), 'tar')} failed: {first_of(report.failed)}")
+    if report.unreached:
+        print(f"Work remains on {plural(report.unreached, 'tar')}: run the same command again.")

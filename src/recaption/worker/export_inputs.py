@@ -1,0 +1,61 @@
+"""Which tars an export reads, and where each one's captions are."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from recaption.errors import InputError
+from recaption.shards import disk
+from recaption.shards.errors import ShardError
+from recaption.shards.listing import DataSet, Location, find_shards
+from recaption.shards.reading import version
+from recaption.shards.records import Goal
+from recaption.shards.shard import Shard
+
+
+@dataclass(frozen=True)
+class Input:
+    shard: Shard
+    goal: Goal
+
+    @property
+    def name(self) -> str:
+        """That of its export, which is never compressed."""
+        return f"{self.shard.path.stem}.tar"
+
+    @property
+    def tar(self) -> Path:
+        if (tar := (self.shard.origin or self.shard).tar) is None:
+            raise ShardError(f"{self.shard.name} has no tar beside it")
+        return tar
+
+    def stamps(self) -> tuple[list[int], str]:
+        """What changes with the tar, and what changes with anything that decides its captions."""
+        stamp = disk.Stamp.of(self.tar)
+        return [stamp.size, stamp.mtime_ns], version(self.shard, self.goal)
+
+
+def find_tars(location: Location, field: str) -> DataSet:
+    """The shards as `rewrite` numbers them, and after them the tars that have no JSON yet."""
+    data = find_shards(location, field)
+    beside = _shards_in(location, field, "tar") if location.is_folder and not location.info_path else []
+    has_tars = beside or any(shard.tar for shard in data.shards)
+    if not has_tars or data.layout.format not in ("json", "tar") or data.layout.records:
+        advice = "give --format tar" if beside else "data without tars is ready for training as it is"
+        raise InputError(f"export needs tars with keyed JSON beside them, not {location.data_path}: {advice}")
+    listed = {shard.name for shard in data.shards}
+    return replace(data, shards=data.shards + [shard for shard in beside if shard.name not in listed])
+
+
+def find_neighbours(location: Location, field: str) -> list[Shard]:
+    """The shards beside a single file, in each way that an earlier export may have read them."""
+    if location.is_folder:
+        return []
+    folder = replace(location, data_path=location.input_folder, info_path=None)
+    return _shards_in(folder, field, "json") + _shards_in(folder, field, "tar")
+
+
+def _shards_in(location: Location, field: str, shard_format: str) -> list[Shard]:
+    with suppress(InputError):  # There are none.
+        return find_shards(replace(location, format=shard_format), field).shards
+    return []
