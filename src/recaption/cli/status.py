@@ -1,145 +1,125 @@
-"""Count the rows that are done, failed and pending. Exits as a run that ended here would."""
+"""Count and audit the rows of a data set, with no model. Exits as a run that ended here would."""
 
 import argparse
 import json
 import logging
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from typing import Any
+from functools import partial
 
-from recaption.cli import flags
-from recaption.cli.console import counts, outdated, plural
-from recaption.shards.history import History, Run
-from recaption.shards.listing import Location, find_shards
-from recaption.shards.records import Tally
-from recaption.shards.shard import Shard
-from recaption.worker.report import ExitCode, Report
-from recaption.worker.status import failed_rows, survey, survey_untouched
+from recaption.cli import flags, recipe_flags, status_json, status_text
+from recaption.cli.ticker import ticking
+from recaption.errors import InputError
+from recaption.rewrite.recipe_file import choose_recipe
+from recaption.shards.history import History
+from recaption.shards.listing import DataSet, Location, find_shards
+from recaption.worker.audit import Auditor, FieldStatus
+from recaption.worker.audit_check import Checker, CheckOptions
+from recaption.worker.audit_tars import TarAudit, audit_tars, tar_shards
+from recaption.worker.report import Report
+from recaption.worker.status import FailedRow, failed_rows, survey, survey_untouched
 from recaption.worker.stop import Stop
 
 logger = logging.getLogger("recaption")
 
 
 def add_flags(parser: flags.Parser) -> None:
+    field = {"type": flags.name, "metavar": "K"}
     parser.data_flags()
-    parser.flag(
-        "--output_key", "the field to count (default: all that we write)", type=flags.name, metavar="K"
-    )
+    parser.flag("--output_key", "the field to count (default: all that we write)", **field)
     parser.max_failed_flag()
+    parser.switch("--quick", "only count rows, from the manifests where they are up to date")
     parser.switch("--failures", "list the failed rows as JSON Lines")
     parser.switch("--json", "print the counts as JSON")
+    parser.switch("--check", "run the checks of the field's recipe, or of --recipe, on the stored text")
+    recipe_flags.add_recipe_flags(parser)
+    parser.flag("--caption_key", "the source field to check against (default: as it was written)", **field)
+    help = "the same, for each field of a recipe that has several"
+    parser.flag("--field", help, type=flags.name_and_path, action="append", default=[], metavar="NAME=PATH")
 
 
 def run(args: argparse.Namespace, stop: Stop) -> int:
     with stop.interruptible():
-        location = flags.location(args, args.save_dir)
+        location, check = flags.location(args, args.save_dir), _check_options(args)
         if args.output_key:
             histories = [History(location.folder, args.output_key)]
         else:
             histories = [history for history in History.of_all_fields(location.folder) if history.live_runs]
-        reports = (
-            _written(location, histories, args)
-            if histories
-            else [_untouched(find_shards(location).shards, args)]
-        )
+        if histories:
+            return _written(location, histories, check, args)
+        if check:
+            raise InputError("no field has been written here: name the one to check with --output_key")
+        return _untouched(location, args)
+
+
+def _check_options(args: argparse.Namespace) -> CheckOptions | None:
+    has_recipe = args.recipe is not None or args.prompt is not None
+    options = recipe_flags.recipe_options(args)
+    if not args.check:
+        if has_recipe or any(options.values()) or args.caption_key or args.field:
+            raise InputError("a recipe, a budget or a source field is only of use with --check")
+        return None
+    if args.quick:
+        raise InputError("--check reads every row, so it cannot be --quick")
+    recipe = choose_recipe(args.recipe, args.prompt) if has_recipe else None
+    return CheckOptions(recipe, options, args.caption_key, args.field)
+
+
+def _written(
+    location: Location, histories: list[History], check: CheckOptions | None, args: argparse.Namespace
+) -> int:
+    data_sets = [find_shards(location, history.field) for history in histories]
+    pairs = list(zip(data_sets, histories, strict=True))
+    checkers = [Checker(data, history, check) if check else None for data, history in pairs]
+    fields = [_survey(*pair, checker, args) for pair, checker in zip(pairs, checkers, strict=True)]
+    if not args.failures:
+        tars = _audit_tars(location, data_sets, args)
+        (status_json if args.json else status_text).print_fields(fields, tars)
     # WORK_REMAINS outranks FAILED, as it does within a field.
-    return max((report.exit_code(args.max_failed) for report in reports), default=ExitCode.DONE)
+    return max(field.exit_code(args.max_failed) for field in fields)
 
 
-def _written(location: Location, histories: list[History], args: argparse.Namespace) -> list[Report]:
-    shards = {history: find_shards(location, history.field).shards for history in histories}
-    reports = {history: survey(shards[history], history.goal) for history in histories}
-    if args.failures:
-        for history, report in reports.items():
-            _print_failures(shards[history], history, report)
-    elif args.json:
-        fields = {
-            history.field: _tally_json(report.tally) | {"runs": [asdict(run) for run in history.runs]}
-            for history, report in reports.items()
-        }
-        _print_json({history.field: report for history, report in reports.items()}.items(), fields)
+def _survey(
+    data: DataSet, history: History, checker: Checker | None, args: argparse.Namespace
+) -> FieldStatus:
+    doing, audit = f"reading {history.field!r}", None
+    if args.quick or (args.failures and not checker):
+        with ticking(data.shards, doing, "shard") as shards:
+            report = survey(shards, history.goal)
+        for row in failed_rows(data.shards, history.goal, report) if args.failures else ():
+            _print_failure(history.field, row)
     else:
-        for history, report in reports.items():
-            _print_field(history, report)
-    return list(reports.values())
-
-
-def _untouched(shards: Sequence[Shard], args: argparse.Namespace) -> Report:
-    report, with_text = survey_untouched(shards)
-    rows = report.tally.rows
+        auditor = Auditor(history, checker, partial(_print_failure, history.field) if args.failures else None)
+        with ticking(data.shards, doing, "shard", lambda: auditor.rows_read) as shards:
+            report, audit = auditor.run(shards)
     if args.failures:
         _log_failed_shards(report)
-    elif args.json:
-        fields = {name: _tally_json(Tally(done, pending=rows - done)) for name, done in with_text.items()}
-        _print_json([(None, report)], fields)
+    return FieldStatus(history, report, audit)
+
+
+def _untouched(location: Location, args: argparse.Namespace) -> int:
+    data = find_shards(location)
+    with ticking(data.shards, "reading", "shard") as shards:
+        report, with_text = survey_untouched(shards)
+    if args.failures:
+        _log_failed_shards(report)
     else:
-        _print_untouched(report, with_text)
-    return report
+        tars = _audit_tars(location, [data], args)
+        (status_json if args.json else status_text).print_untouched(report, with_text, tars)
+    return report.exit_code(args.max_failed)
 
 
-def _print_field(history: History, report: Report) -> None:
-    tally = report.tally
-    print(f"Field {history.field!r}, {plural(len(report.shards), 'shard')}, {counts(tally)}")
-    if tally.journalled:
-        print(
-            f"  Done, but only in a journal so far: {plural(tally.journalled, 'row')}, for `rewrite` to save."
-        )
-    if tally.outdated and history.settings:
-        print(f"  {outdated(tally)}")
-    for each in history.runs:
-        print(f"  {_describe(each)}")
-    _print_shards(report)
+def _audit_tars(location: Location, data_sets: list[DataSet], args: argparse.Namespace) -> TarAudit | None:
+    if args.quick or not (tars := tar_shards(location, data_sets)):
+        return None
+    with ticking(tars, "comparing keys", "tar") as shards:
+        return audit_tars(shards)
 
 
-def _print_untouched(report: Report, with_text: Counter[str]) -> None:
-    print(f"No field has been written here: {plural(len(report.shards), 'shard')}, {counts(report.tally)}")
-    for name, rows in with_text.most_common():
-        print(f"  Field {name!r} has text in {plural(rows, 'row')}")
-    _print_shards(report)
-
-
-def _print_shards(report: Report) -> None:
-    print(f"{'rows':>10}{'done':>10}{'failed':>10}{'pending':>10}  shard")
-    for shard in report.shards:
-        numbers = (shard.tally.rows, shard.tally.done, shard.tally.failed, shard.tally.pending)
-        note = "broken, and counted in its backup, which a run will restore" if shard.broken else shard.error
-        cells = "".join(f"{'-' if shard.error else number:>10}" for number in numbers)
-        print(f"{cells}  {shard.name}" + (f": {note}" if note else ""))
-
-
-def _describe(each: Run) -> str:
-    kinds = {"overwrite": each.overwrite, "failed rows only": each.retry_only, "recheck": each.recheck}
-    kinds["undone"] = each.undone
-    notes = "".join(f" ({kind})" for kind, applies in kinds.items() if applies)
-    task = each.settings.recipe
-    return f"Run {each.number}{notes}: {each.started}, {each.model_name}, {each.settings.precision}, {task}"
-
-
-def _print_failures(shards: Sequence[Shard], history: History, report: Report) -> None:
-    _log_failed_shards(report)
-    for row in failed_rows(shards, history.goal, report):
-        why = {"reason": row.record.reason, "detail": row.record.detail, "attempts": row.record.attempts}
-        why["last_text"] = row.record.last_text
-        print(json.dumps({"shard": row.shard, "key": row.key, "field": history.field, **why}))
+def _print_failure(field: str, row: FailedRow) -> None:
+    why = {name: getattr(row.record, name) for name in ("reason", "detail", "attempts", "last_text")}
+    stored = {"stored": True} if row.is_stored else {}
+    print(json.dumps({"shard": row.shard, "key": row.key, "field": field, **why, **stored}))
 
 
 def _log_failed_shards(report: Report) -> None:
     for shard in report.failed_shards:
-        logger.error("%s: %s", shard.name, shard.error)
-
-
-def _print_json(reports: Iterable[tuple[str | None, Report]], fields: dict[str, Any]) -> None:
-    total, shards = Tally(), []
-    for field, report in reports:
-        total += report.tally
-        shards += [
-            {"name": shard.name, "field": field, **_tally_json(shard.tally), "error": shard.error}
-            | {"broken": shard.broken}
-            for shard in report.shards
-        ]
-    print(json.dumps(_tally_json(total) | {"fields": fields, "shards": shards}, indent=2))
-
-
-def _tally_json(tally: Tally) -> dict[str, Any]:
-    return {"rows": tally.rows, **asdict(tally)}
+        logger.error("%s", status_text.printable(f"{shard.name}: {shard.error}"))

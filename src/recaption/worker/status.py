@@ -1,7 +1,7 @@
 """Count rows without a lock and without writing, also while workers run."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,9 +19,10 @@ class FailedRow:
     shard: str
     key: str
     record: Record
+    is_stored: bool = False  # It counts as done, but its text fails the checks.
 
 
-def survey(shards: Sequence[Shard], goal: Goal) -> Report:
+def survey(shards: Iterable[Shard], goal: Goal) -> Report:
     return Report([count_shard(shard, goal) for shard in shards])
 
 
@@ -35,7 +36,7 @@ def count_shard(shard: Shard, goal: Goal, span: Span = WHOLE) -> ShardReport:
     return ShardReport(shard.name, tally, broken=from_backup)
 
 
-def survey_untouched(shards: Sequence[Shard]) -> tuple[Report, Counter[str]]:
+def survey_untouched(shards: Iterable[Shard]) -> tuple[Report, Counter[str]]:
     """With no field to ask about, every row is pending. Also count the rows that have text in each field."""
     report, with_text = Report(), Counter[str]()
     for shard in shards:
