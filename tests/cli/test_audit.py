@@ -160,7 +160,8 @@ def test_check_compares_with_the_source_that_is_named_and_says_if_there_is_none(
 def test_a_field_rewritten_onto_itself_is_checked_against_its_original(folder):
     folder.write({"0": "Nine zebras graze quietly beside tall acacia trees"})
     folder.rewrite("--output_key", SOURCE, "--prompt", "Say it")  # The fake adds a number of its own.
-    assert (folder.status("--check").code, folder.status("--check", "--recipe", "distill").code) == (0, 3)
+    assert listed(folder) == {}
+    assert "source" in listed(folder, "--recipe", "distill")["0"]["detail"]
 
 
 @pytest.mark.parametrize(

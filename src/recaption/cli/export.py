@@ -112,7 +112,8 @@ def _print_left(report: ExportReport, history: History) -> None:
     if report.refused:
         tars, names = plural(len(report.refused), "tar"), first_of(report.refused)
         print(f"Refused {tars}, with {pending:,} pending and {plural(failed, 'failed row')}: {names}")
-    if pending and not history.live_runs and not report.refused_counts["captioned"]:
+    has_captions = history.live_runs or report.counts["captioned"] or report.refused_counts["captioned"]
+    if pending and not has_captions:
         print(f"Nothing has been written to {history.field!r} here: check --output_key and --captions_dir.")
     elif pending:
         print(
