@@ -62,9 +62,9 @@ class ServerProcess(Address):
             self.process.kill()
 
 
-def request_bytes(path, body, headers=""):
+def request_bytes(path, body):
     data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     return f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data
 
 

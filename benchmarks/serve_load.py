@@ -4,7 +4,8 @@
    through /rewrite, one caption a request, from concurrent clients, while another client times /health.
    Each side first warms up on other captions. Loading is left out.
 2. Rounds of many clients at once, a third of which hang up, against a short queue. After each: the
-   statuses, the KV blocks still held, and the server's resident memory.
+   statuses, the KV blocks still held, and the server's resident memory. That grows until the prefix cache
+   is full, at about 8,192 tokens, so part 1 needs some 64 dense captions for it to be flat here.
 
 The exit code is 1 if a target is missed.
 """

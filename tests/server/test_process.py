@@ -96,6 +96,23 @@ def test_sigterm_drains_a_second_one_cuts_short_and_the_log_holds_no_secret(tiny
     assert "Traceback" not in log
 
 
+def test_a_signal_while_the_model_loads_ends_the_process(tiny_model):
+    with ServerProcess("--model", tiny_model) as server:
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_a_drain_ends_at_its_timeout(tiny_model):
+    with ServerProcess("--model", tiny_model, "--drain-timeout", 1) as server:
+        endless = LONG | {"n": 4096, "stream": True}
+        with server.wait_until_ready().http.stream("POST", "/v1/completions", json=endless) as stream:
+            server.process.terminate()
+            *_, last = filter(None, stream.iter_lines())
+        assert json.loads(last[5:])["error"]["code"] == "stopped"
+        assert server.process.wait(60) == 0
+
+
 @pytest.mark.parametrize("clients", [150, pytest.param(1000, marks=pytest.mark.slow)])
 def test_a_crowd_gets_only_200_and_429_and_leaves_nothing_behind(rig, clients, caplog):
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)

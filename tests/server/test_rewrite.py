@@ -1,7 +1,9 @@
+import asyncio
 import json
 
 import pytest
 
+from benchmarks.serve_clients import exchange, request_bytes
 from recaption import Rewriter
 from recaption.cli import main
 from tests.server.rig import error_of
@@ -155,6 +157,11 @@ def test_the_default_limits_are_exact(served):
     assert error_of(chunked) == (413, "body_too_large", None)
     assert error_of(post(served, {"captions": [None] * 4097})) == (413, "too_many_items", "captions")
     assert error_of(post(served, {"caption": [0] * 2**20}))[:2] == (413, "too_many_values")
+
+
+def test_a_client_that_closes_its_connections_still_gets_to_read_a_refusal(served):
+    too_large = request_bytes("/rewrite", {"caption": "x" * (17 << 20)})
+    assert asyncio.run(exchange(served, too_large))[0] == 413
 
 
 def test_other_mistakes_have_the_same_shape(served):

@@ -1,6 +1,8 @@
 """What happens around every request: access, its share of the queue, errors and metrics."""
 
+import asyncio
 import time
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -13,6 +15,28 @@ from recaption.server.reply import error_response
 from recaption.server.service import Service
 
 _CLIENT_LEFT = 499
+_DISCARD_SECONDS = 5
+
+
+class _Upload:
+    """Closing a connection on unread bytes resets it, and a client still sending then misses the answer."""
+
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        headers, self._receive = Headers(scope=scope), receive
+        self._will_close = scope["http_version"] == "1.0" or "close" in headers.get("connection", "").lower()
+        self._is_arriving = "expect" not in headers
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._is_arriving = message.get("more_body", False)
+        return message
+
+    async def discard_rest(self) -> None:
+        """On a connection that stays open, uvicorn does this after the answer."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                while self._will_close and self._is_arriving:
+                    await self.receive()
 
 
 class FrontDoor:
@@ -22,6 +46,7 @@ class FrontDoor:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrival, state = time.monotonic(), scope.setdefault("state", {})
         state["ticket"] = ticket = Ticket(self._service.held, self._service.limits)
+        upload = _Upload(scope, receive)
 
         async def note_status(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -30,17 +55,20 @@ class FrontDoor:
 
         try:
             self._access.check(scope["path"], Headers(scope=scope))
-            await self._app(scope, receive, note_status)
+            await self._app(scope, upload.receive, note_status)
         except ClientDisconnect:
             state["status"] = _CLIENT_LEFT
         except Exception as error:
             if not isinstance(error, ApiError):
                 log_fault("a request failed", error)
                 error = ApiError(500, "internal_error", "the server failed; its log has the details")
+            error.__traceback__ = None  # Its frames hold the body, in a cycle that would outlive the ticket.
+            ticket.release()
             if "status" not in state:
+                if error.status != 408:
+                    await upload.discard_rest()
                 await error_response(error)(scope, receive, send)
             state["status"] = error.status
-            error.__traceback__ = None  # Its frames hold the body, in a cycle that would outlive the ticket.
         finally:
             ticket.release()
             metrics, route = self._service.metrics, getattr(scope.get("route"), "path", "other")

@@ -42,7 +42,7 @@ class Job(Generic[Event]):
 
     @property
     def is_overrun(self) -> bool:
-        return len(self._events) >= MAX_UNREAD_EVENTS
+        return len(self._events) >= MAX_UNREAD_EVENTS + self._finished  # Many may finish in one step.
 
     @property
     def is_finished(self) -> bool:

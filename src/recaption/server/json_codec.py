@@ -22,7 +22,7 @@ class _Decoder(json.JSONDecoder):
         super().__init__(object_pairs_hook=_without_repeats)
         self._max_values, self._values, self._depth = max_values, 0, 0
         array, mapping = self.parse_array, self.parse_object
-        self.parse_array = lambda at, scan: array(at, self._counting(scan))
+        self.parse_array = lambda at, scan, *rest: array(at, self._counting(scan), *rest)
         self.parse_object = lambda at, strict, scan, *rest: mapping(at, strict, self._counting(scan), *rest)
         self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
 

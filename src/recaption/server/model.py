@@ -17,6 +17,8 @@ class SharedModel(LocalGenerator):
 
     def __init__(self, args: EngineArgs, metrics: Metrics) -> None:
         super().__init__(args)
+        # The first text that spells a control token copies the tokenizer, which holds up every thread.
+        self.prompts.raw_tokens([("user", self.engine.tokenizer.eos_token or "")])
         self.arrival: float | None = None
         """When the item now being submitted arrived. None for a retry, whose first token is not timed."""
         self._metrics = metrics

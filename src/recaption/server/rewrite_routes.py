@@ -21,6 +21,7 @@ from recaption.server.schemas import describe_post, usage
 from recaption.server.service import LARGE_BYTES, Service
 
 _LINES = "application/x-ndjson"
+_MOST_COUNTED_CHARACTERS = 100_000  # Counting one text holds the GIL throughout.
 _OPTIONS = ("checks", "max_words", "max_new_tokens", "temperature", "num_beams", "seed")
 
 
@@ -78,9 +79,15 @@ def _prepare(service: Service, body: RewriteRequest) -> _Order:
     service.check_items("captions", len(given))
     keys = list(given) if isinstance(given, dict) else range(len(given))
     recipe, captions = _choose_recipe(service, body), [given[key] for key in keys]
-    sources = map(recipe.read, captions)
-    words = [sum(map(count_words, each.values())) if isinstance(each, dict) else None for each in sources]
+    words = [_source_words(recipe, caption) for caption in captions]
     return _Order(RewriteJob(captions, recipe), keys, words, bool(body.stream))
+
+
+def _source_words(recipe: Recipe, caption: object) -> int | None:
+    fields = recipe.read(caption)
+    if not isinstance(fields, dict) or sum(map(len, fields.values())) > _MOST_COUNTED_CHARACTERS:
+        return None
+    return sum(map(count_words, fields.values()))
 
 
 def _choose_recipe(service: Service, body: RewriteRequest) -> Recipe:

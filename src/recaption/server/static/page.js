@@ -96,6 +96,15 @@ function showRecipe() {
   $("max-words").placeholder = options.max_words ?? "any";
   $("example").hidden = !fields.every(({ name }) => Object.hasOwn(EXAMPLES, name));
   $("fields").replaceChildren(...fields.map((field) => fieldEditor(field, fields.length)));
+  showTally();
+}
+
+// A long line wraps, so the box alone does not show where one item ends.
+function showTally() {
+  const recipe = chosenRecipe();
+  const joins = recipe.fields.length > 1 && $("by-line").checked;
+  const note = joins ? ". The same line of each box makes one item." : "";
+  $("tally").textContent = plural(readItems(recipe).length, "item") + note;
 }
 
 function fieldEditor({ name, optional }, siblings) {
@@ -103,7 +112,7 @@ function fieldEditor({ name, optional }, siblings) {
   const [label, area] = editor.children;
   area.id = label.htmlFor = `field-${name}`;
   label.textContent = (name === "caption" ? "Captions" : name) + (optional ? " (optional)" : "");
-  area.rows = siblings > 1 ? 3 : 9;
+  area.rows = siblings > 1 ? 3 : 11;
   area.value = drafts.get(name) ?? "";
   area.addEventListener("input", () => drafts.set(name, area.value));
   return editor;
@@ -220,13 +229,17 @@ $("request").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("request").requestSubmit();
 });
 $("recipe").addEventListener("change", showRecipe);
+for (const id of ["fields", "by-line"]) $(id).addEventListener("input", showTally);
 $("stop").addEventListener("click", () => running?.abort());
 
 $("example").addEventListener("click", () => {
-  for (const { name } of chosenRecipe().fields) {
-    const typed = drafts.get(name)?.trimEnd();
-    drafts.set(name, [...(typed ? [typed] : []), ...EXAMPLES[name]].join("\n"));
-  }
+  const names = chosenRecipe().fields.map(({ name }) => name);
+  const typed = names.map((name) => (drafts.get(name) ?? "").trimEnd());
+  const height = Math.max(...typed.map((text) => (text ? text.split("\n").length : 0)));
+  names.forEach((name, at) => {
+    const gap = height ? "\n".repeat(height + 2 - typed[at].split("\n").length) : ""; // Keeps the fields aligned.
+    drafts.set(name, typed[at] + gap + EXAMPLES[name].join("\n\n"));
+  });
   showRecipe();
 });
 
