@@ -31,6 +31,11 @@ class ChatRequest:
     """The answer will be rejected unless it is that. A generator that can steer towards it should."""
     avoid: tuple[str, ...] = ()
     """Words for which the answer will be rejected. A generator that can keep them out should."""
+    source: str = ""
+    source_bias: float = 0.0
+    """A bonus, in logits, for each token that follows the answer's last one somewhere in `source`."""
+    cover_source: bool = False
+    """The one sentence should say something that the source's first does not."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,16 @@ def stem(term: str) -> str:
     return _ENDING.sub("", term)[:_STEM_LETTERS]
 
 
+def content_stems(text: str) -> set[str]:
+    return {stem(term) for term in terms(text) if term not in FUNCTION_WORDS}
+
+
+def later_stems(source: str) -> set[str]:
+    """What a text says only after its first sentence."""
+    first, *rest = sentences(source) or [""]
+    return content_stems(" ".join(rest)) - content_stems(first)
+
+
 class Source:
     """All the text that a caption was made from."""
 

@@ -34,6 +34,8 @@ class Sampling:
     retry_temperature: float = 0.7
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    source_bias: float = 0.0
+    cover_source: bool = False
     num_beams: int = 1
     stop: tuple[str, ...] = ()
 
@@ -141,6 +143,9 @@ class Recipe:
             raw=self.raw,
             one_sentence_within=budget if self.checks.one_sentence else None,
             avoid=self._fixed_text.facts_foreign_to(source) if self.checks.example_facts else (),
+            source=source.text,
+            source_bias=sampling.source_bias,
+            cover_source=sampling.cover_source,
         )
 
     def accept(self, completion: Completion, values: Mapping[str, str]) -> Output | Failure:

@@ -1,6 +1,7 @@
 """Lead a model towards an answer that will pass its checks, while it writes."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -11,12 +12,16 @@ from recaption.engine.sampler import Logits
 from recaption.rewrite.budget import Budget
 from recaption.rewrite.clean import clean_answer
 from recaption.rewrite.generator import ChatRequest
+from recaption.rewrite.grounding import content_stems, later_stems
 from recaption.rewrite.text import CLOSERS, FULL_STOPS, count_words, is_quoting, sentences
 
-LEAN_FROM, LEAN_FULLY_AT = 0.6, 0.85
+LEAN_FROM, LEAN_FULLY_AT = 0.55, 0.85
 """The shares of the budget between which the full stop's bonus grows."""
-MOST_BONUS = 4.0
-"""In logits. A full stop that is over e^4, or 55, times less likely than the model's choice never wins."""
+MOST_BONUS = 5.0
+"""In logits. A full stop that is over e^5, or 150, times less likely than the model's choice never wins."""
+RELUCTANCE, COVER_UNTIL = 3.0, 0.75
+"""The full stop's handicap while the answer only restates the source's first sentence, up to this share."""
+_COVERING_WORDS, _WORTH_COVERING = 2, 8
 _FEWEST_WORDS = 3
 
 
@@ -25,20 +30,21 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any, end_token: int | None) -> None:
         self.decode: Callable[[list[int]], str] = lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
-        self.end_token = end_token
-        self._encode_word = functools.lru_cache(4096)(
-            lambda word: tokenizer.encode(f"a {word}", add_special_tokens=False)[1:]
+        self.encode: Callable[[str], list[int]] = lambda text: tokenizer.encode(
+            text, add_special_tokens=False, verbose=False
         )
-        self.full_stops = self._last_tokens(tokenizer, (".", "\u3002", "\u0964"))
-        self.quoted_stops = self._last_tokens(tokenizer, ('."', '".', ".\u201d"))
+        self.end_token = end_token
+        self._encode_word = functools.lru_cache(4096)(lambda word: self.encode(f"a {word}")[1:])
+        self.full_stops = self._last_tokens((".", "\u3002", "\u0964"))
+        self.quoted_stops = self._last_tokens(('."', '".', ".\u201d"))
 
     def whole_words(self, words: Iterable[str]) -> list[int]:
         """The tokens that spell one of these words by themselves, in the middle of a sentence."""
         spellings = map(self._encode_word, words)
         return [tokens[0] for tokens in spellings if len(tokens) == 1]
 
-    def _last_tokens(self, tokenizer: Any, endings: Collection[str]) -> list[int]:
-        last = {ending: tokenizer.encode(f"a{ending}", add_special_tokens=False)[-1] for ending in endings}
+    def _last_tokens(self, endings: Collection[str]) -> list[int]:
+        last = {ending: self.encode(f"a{ending}")[-1] for ending in endings}
         return [token for ending, token in last.items() if self.decode([token]) == ending]
 
 
@@ -46,8 +52,11 @@ def steering_for(request: ChatRequest, vocabulary: Vocabulary) -> list[LogitsPro
     processors: list[LogitsProcessor] = (
         [Avoid(vocabulary.whole_words(request.avoid))] if request.avoid else []
     )
+    if request.source_bias:
+        processors.append(FollowSource(vocabulary.encode(request.source), request.source_bias, vocabulary.full_stops))
     if request.one_sentence_within is not None:
-        processors.append(OneSentence(request.one_sentence_within, vocabulary))
+        to_cover = request.source if request.cover_source else ""
+        processors.append(OneSentence(request.one_sentence_within, vocabulary, to_cover))
     return processors
 
 
@@ -60,11 +69,27 @@ class Avoid(ArrayProcessor):
         return logits
 
 
+class FollowSource(ArrayProcessor):
+    """Where a model wavers between the source's phrase and one of its own, the source's is the true one."""
+
+    def __init__(self, source: list[int], bonus: float, never: Collection[int]) -> None:
+        pairs = [pair for pair in itertools.pairwise(source) if pair[1] not in never]
+        self._before, self._after = np.array(pairs, np.intp).reshape(-1, 2).T
+        self._bonus = bonus
+
+    def __call__(self, generated: list[int], logits: Logits) -> Logits:
+        if generated:
+            logits[self._after[self._before == generated[-1]]] += self._bonus  # Once, however often it follows.
+        return logits
+
+
 class OneSentence(ArrayProcessor):
     """Favour a full stop where the model could end anyway, more as the budget runs out. Then end."""
 
-    def __init__(self, budget: Budget, vocabulary: Vocabulary) -> None:
+    def __init__(self, budget: Budget, vocabulary: Vocabulary, to_cover: str = "") -> None:
         self._budget, self._vocabulary = budget, vocabulary
+        later = later_stems(to_cover)
+        self._later = later if len(later) >= _WORTH_COVERING else set()
 
     def __call__(self, generated: list[int], logits: Logits) -> Logits:
         if not generated:
@@ -76,15 +101,18 @@ class OneSentence(ArrayProcessor):
             logits.fill(-np.inf)
             logits[words.end_token] = best
         elif self._budget and words.full_stops:
-            stops = words.full_stops + words.quoted_stops
-            if logits[stops].max() + 2 * MOST_BONUS > logits[likeliest]:  # Spares decoding at most steps.
-                text = clean_answer(words.decode(generated))
-                lean = (self._budget.share_used(text) - LEAN_FROM) / (LEAN_FULLY_AT - LEAN_FROM)
-                if lean > 0 and not text.rstrip(CLOSERS).endswith(tuple(FULL_STOPS)):
-                    logits[words.quoted_stops if is_quoting(text) else words.full_stops] += MOST_BONUS * min(
-                        lean, 1
-                    )
+            text = clean_answer(words.decode(generated))
+            if not text.rstrip(CLOSERS).endswith(tuple(FULL_STOPS)) and (bonus := self._bonus(text)):
+                # Lowering the rest is the same to a sampler, and keeps beams from running long to earn it.
+                logits -= max(bonus, 0)
+                logits[words.quoted_stops if is_quoting(text) else words.full_stops] += bonus
         return logits
+
+    def _bonus(self, text: str) -> float:
+        used = self._budget.share_used(text)
+        if self._later and used < COVER_UNTIL and len(self._later & content_stems(text)) < _COVERING_WORDS:
+            return -RELUCTANCE
+        return MOST_BONUS * min(max((used - LEAN_FROM) / (LEAN_FULLY_AT - LEAN_FROM), 0), 1)
 
     def _would_start_another(self, generated: list[int], following: int) -> bool:
         decode = self._vocabulary.decode
