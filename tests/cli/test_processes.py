@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.fakes import rewritten
+from tests.data_sets import Data, make_rows
+from tests.fakes import FIELD, rewritten
 
 ROOT = Path(__file__).parents[2]
 
@@ -100,13 +101,22 @@ def test_workers_for_two_fields_take_turns(folder, start):
         assert folder.column("one", name) == folder.column("two", name) == folder.expected(name=name)
 
 
+def test_workers_for_three_ranges_share_one_file_in_save_dir(folder, start, tmp_path):
+    Data(folder.path, "jsonl").write(make_rows(90))
+    ranges = [("--save_dir", tmp_path / "out", "--start", at, "--end", at + 30) for at in (0, 30, 60)]
+    workers = [start(*flags, FAKE_STEP_SECONDS=0.005) for flags in ranges]
+    assert [finish(worker)[0] for worker in workers] == [0, 0, 0]
+    saved = Data(tmp_path / "out", "jsonl")
+    assert saved.read() == [row | {FIELD: rewritten(row["caption"])} for row in make_rows(90)]
+
+
 def test_a_write_that_the_kernel_refuses_gets_one_line(folder, start):
-    original = folder.write(50).read_bytes()
+    original = folder.write(200).read_bytes()
     limit = (len(original) + 100,) * 2
     code, _, err = finish(start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)))
     assert (code, (folder.path / "a.json").read_bytes()) == (2, original)
     assert err.splitlines()[-1].endswith(".journal: File too large")
-    assert len(folder.rewrite().generator.requests) < 50
+    assert len(folder.rewrite().generator.requests) < 200
     assert folder.column() == folder.expected()
 
 
@@ -126,12 +136,12 @@ def test_the_real_command_skips_a_finished_shard_without_torch(folder, start):
     folder.rewrite()
     code, _, err = finish(start(python=("-X", "importtime", "-m", "recaption")))
     imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
-    assert (code, imported & {"torch", "transformers", "recaption.cli"}) == (0, {"recaption.cli"})
+    assert (code, imported & {"torch", "transformers", "pyarrow", "recaption.cli"}) == (0, {"recaption.cli"})
 
 
 def test_emoji_survive_an_ascii_locale(folder, start):
-    (folder.path / "a.json").write_bytes('{"🔑": {"c": "A 🐕"}}'.encode())
+    (folder.path / "a.json").write_bytes('{"🔑": {"c": "A dog 🐕"}}'.encode())
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
-    assert "A \\U0001f415" in finish(start("--caption_key", "c", "--preview", 1, **ascii_locale))[1]
+    assert "A dog \\U0001f415" in finish(start("--caption_key", "c", "--preview", 1, **ascii_locale))[1]
     assert finish(start("--caption_key", "c", **ascii_locale))[0] == 0
-    assert folder.column() == {"🔑": rewritten("A 🐕")}
+    assert folder.column() == {"🔑": rewritten("A dog 🐕")}

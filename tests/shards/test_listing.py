@@ -89,6 +89,31 @@ def test_a_sample_count_may_be_spelled_as_data_frames_do(tmp_path, count):
     )
 
 
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ("b.csv a.JSON c.parquet d.tar 1.txt", "a.JSON"),
+        ("b.PARQUET a.pq _SUCCESS _common.parquet .a.pq.crc README.txt dataset_info.json", "a.pq b.PARQUET"),
+        ("a.jsonl.gz b.NDJSON _metadata.json", "a.jsonl.gz b.NDJSON"),
+        ("b.tgz a.Tar a_stats.json", "a.json b.json"),
+        ("1.TXT 1.jpg", ".txt"),
+    ],
+)
+def test_a_folder_is_read_as_json_or_in_its_only_format(tmp_path, files, expected):
+    touch(tmp_path, *files.split())
+    assert names(find_shards(tmp_path)) == expected.split()
+
+
+def test_several_formats_are_listed_and_one_can_be_chosen(tmp_path):
+    touch(tmp_path, "0.tar", "0.parquet", "0_stats.json")
+    with pytest.raises(InputError, match=r"parquet \(0.parquet\), tar \(0.tar\)"):
+        find_shards(tmp_path)
+    assert find_shards(tmp_path, format="tar").shards[0].tar == tmp_path / "0.tar"
+    touch(tmp_path, "0.tar.gz")
+    with pytest.raises(InputError, match="would share one JSON"):
+        find_shards(tmp_path, format="tar")
+
+
 def test_no_shards_is_an_error(tmp_path):
     with pytest.raises(InputError, match="holds no shards"):
         find_shards(tmp_path)

@@ -16,6 +16,7 @@ import pytest
 
 from recaption import cli
 from recaption.shards import disk, log
+from tests.data_sets import FORMATS, Data, make_rows, visible
 from tests.fakes import FIELD, SOURCE, Crash
 
 FAULTS = ("kill", "power cut", "full disk", "one error")
@@ -131,20 +132,24 @@ def restore_unfinished_in_place(folder):
 
 
 def files_without_times(folder):
-    """Also without the offsets into the undo file, which end a manifest's lines."""
-    times = re.compile(rb'(?<=\d,)\d{19}(,"[^"]*")?|"started": "[^"]*"|,\d+\]$', re.MULTILINE)
+    """Also without what tells how a manifest came about: its journals, and its offsets into the undo file."""
+    times = re.compile(rb'"(stamp|journals)":.*?\]|,\d{19},|"started": "[^"]*"|,\d+\]$', re.MULTILINE)
     return {name: times.sub(b"", data) for name, data in folder.files().items()}
 
 
 def shards(folder):
-    return {path.name: path.read_bytes() for path in folder.path.glob("*.json")}
+    """Also those in --save_dir."""
+    places = (folder.path, folder.path / "out")
+    files = ((place.name, *file) for place in places if place.exists() for file in visible(place).items())
+    return {(place, name): data for place, name, data in files if not name.endswith(".backup")}
 
 
 def end_state(folder):
     """An undo file may have spare lines, so it is judged by what undoing each run gives."""
     state = {name: data for name, data in files_without_times(folder).items() if not name.endswith(".undo")}
-    for run in reversed(json.loads(folder.stored("*.settings")[0].read_bytes())["runs"]):
-        assert folder.restore("--run", run["number"]).code == 0
+    [settings] = folder.path.rglob("*.settings")
+    for run in reversed(json.loads(settings.read_bytes())["runs"]):
+        assert folder.restore("--data_path", settings.parents[2], "--run", run["number"]).code == 0
         state[f"before run {run['number']}"] = shards(folder)
     return state
 
@@ -156,10 +161,17 @@ def use_os(monkeypatch):
         monkeypatch.setattr(log, "os", fake_os)
         return fake_os
 
+    monkeypatch.setattr("recaption.worker.job.MAX_WAIT_SECONDS", 0)  # A leaked lock fails at once.
     monkeypatch.setattr(cli, "_parser", functools.cache(cli._parser))  # A third of the time otherwise.
     return use
 
 
+def strides(every):
+    """Every operation takes minutes, so CI takes a sample."""
+    return pytest.mark.parametrize("stride", [every, pytest.param(1, marks=pytest.mark.slow)])
+
+
+@strides(5)
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -174,20 +186,39 @@ def use_os(monkeypatch):
         restore_unfinished_in_place,
     ],
 )
-def test_a_fault_at_every_file_operation(folder, use_os, scenario):
+def test_a_fault_at_every_file_operation(folder, use_os, scenario, stride):
     use_os(FaultyOs())
     folder.write({"0": "A dog", "1": "PICKY", "2": {SOURCE: "A cat", FIELD: "Theirs"}, "3": None})
-    command = scenario(folder)
-    start, before = (
-        shutil.copytree(folder.path, folder.path.with_name("start"), symlinks=True),
-        shards(folder),
-    )
-    unbroken = use_os(FaultyOs())
+    strike_everywhere(folder, use_os, scenario(folder), stride)
+
+
+@strides(41)
+@pytest.mark.parametrize("kind", FORMATS[1:])
+@pytest.mark.parametrize("scenario", ["first run", "redo", "restore", "range into another folder"])
+def test_the_same_in_every_format(folder, use_os, kind, scenario, stride):
+    use_os(FaultyOs())
+    data = Data(folder.path, kind).write(make_rows("A dog", "PICKY", "MUTE"))
+    flags = data.flags
+    if scenario == "range into another folder":
+        flags += ("--save_dir", folder.path / "out", "--start", 1)
+    elif scenario != "first run":
+        flags += () if kind == "tar" else ("--caption_key", data.source, "--output_key", data.source)
+        folder.rewrite(*flags)
+        flags += ("--prompt", "B", "--overwrite")
+    command = folder.restore if scenario == "restore" else lambda: folder.rewrite(*flags)
+    strike_everywhere(folder, use_os, command, stride, first=FORMATS.index(kind) * 4)
+
+
+def strike_everywhere(folder, use_os, command, stride, first=0):
+    start = shutil.copytree(folder.path, folder.path.with_name("start"), symlinks=True)
+    before, unbroken = shards(folder), use_os(FaultyOs())
     code, operations = command().code, unbroken.count
     after, expected, recovered_from = shards(folder), end_state(folder), []
+    # A file is as it was, or will be, or is a copy of the input or of its backup.
+    whole = {*before.values(), *after.values(), *visible(start).values()}
     assert operations > 20
 
-    for where in itertools.product(FAULTS, range(operations)):
+    for where in list(itertools.product(FAULTS, range(operations)))[first % stride :: stride]:
         shutil.rmtree(folder.path)
         shutil.copytree(start, folder.path, symlinks=True)
         faulty = use_os(FaultyOs(*where))
@@ -202,10 +233,7 @@ def test_a_fault_at_every_file_operation(folder, use_os, scenario):
         if (left := files_without_times(folder)) in recovered_from:
             continue
         recovered_from.append(left)
-        for name, data in shards(folder).items():
-            assert data in (before[name], after[name]) or data == (start / f"{name}.backup").read_bytes(), (
-                where
-            )
+        assert set(shards(folder).values()) <= whole | {b"{}\n"}, where
         use_os(FaultyOs())
         assert command().code == code, where
         assert end_state(folder) == expected, where

@@ -9,7 +9,7 @@ from recaption.rewrite import load_recipe
 from recaption.shards.listing import Location
 from recaption.shards.writer import ShardWriter
 from recaption.worker import job
-from recaption.worker.fields import choose_fields
+from recaption.worker.choices import choose_fields
 from recaption.worker.options import Options
 from recaption.worker.plan import make_plan
 from recaption.worker.stop import Stop

@@ -12,7 +12,7 @@ from recaption.rewrite.recipe_file import choose_recipe
 from recaption.shards.history import Mode
 from recaption.shards.listing import DataSet, first_of
 from recaption.shards.records import WHOLE, Span
-from recaption.worker.fields import choose_fields
+from recaption.worker.choices import choose_fields
 from recaption.worker.job import Job
 from recaption.worker.options import DEFAULT_CAPTION_KEY, Options
 from recaption.worker.plan import Plan, make_plan

@@ -20,6 +20,9 @@ class Content(Protocol):
     def rows(self, view: View) -> Iterator[Row]:
         """Several of these iterators may be in use at once."""
 
+    def is_waiting(self, row: Row) -> bool:
+        """Whether other programs cannot yet see all that the row shows."""
+
     def stage(self, staged: Path, view: View, edit: Edit, drop_column: bool) -> tuple[Written, Stamp]:
         """Write an edited copy, and give the stamp that the shard will have once that is published."""
 
@@ -40,6 +43,9 @@ class FileContent:
 
     def rows(self, view: View) -> Iterator[Row]:
         return self._format.read(self.file.reader(), view)
+
+    def is_waiting(self, row: Row) -> bool:
+        return False
 
     def stage(self, staged: Path, view: View, edit: Edit, drop_column: bool) -> tuple[Written, Stamp]:
         assert view.output is not None

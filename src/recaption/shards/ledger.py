@@ -17,7 +17,18 @@ class RowLedger:
     """
 
     __slots__ = (
-        *("_fault", "_goal", "_undo", "changed", "fresh", "identity", "journalled", "kept", "output"),
+        *(
+            "_fault",
+            "_goal",
+            "_hashes",
+            "_undo",
+            "changed",
+            "fresh",
+            "identity",
+            "journalled",
+            "kept",
+            "output",
+        ),
         *("output_hash", "position", "retried", "row"),
     )
 
@@ -29,6 +40,7 @@ class RowLedger:
         self.fresh: Record | None = None  # The same, unless the source has changed.
         self.journalled = self.retried = self.changed = False
         self._fault: Record | None = None
+        self._hashes: dict[str, str] = {}
         if row.fault or identity.lacks:
             why = (
                 ("malformed_row", row.fault) if row.fault else ("missing_id", f"it has no {identity.lacks!r}")
@@ -145,7 +157,9 @@ class RowLedger:
 
     def _hash_of(self, path: str) -> str:
         if path != self._goal.field:
-            return value_hash(self.row.get(path))
+            if path not in self._hashes:
+                self._hashes[path] = value_hash(self.row.get(path))
+            return self._hashes[path]
         return (self.kept and self.kept.original) or self.output_hash
 
     def _source(self, path: str) -> object:

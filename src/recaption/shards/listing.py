@@ -175,7 +175,7 @@ def _choose_format(inventory: Inventory, counts: dict[str, int] | None) -> str:
 
 def _format_of_file(name: str, inventory: Inventory, history: History | None) -> str:
     by_name = "tar" if json_name(name) else "txt" if name.lower().endswith(".txt") else format_name(name)
-    if history and history.layouts and name in shards_with_state(history.folder, history.field):
+    if history and history.layouts and Shard(history.folder / name).files(history.field).any_exist():
         if "tar" in history.layouts and inventory.tar_of(name):
             return "tar"
         if by_name not in history.layouts:  # It was read with --format.

@@ -43,6 +43,9 @@ class FieldFiles:
             for each in found
         }
 
+    def any_exist(self) -> bool:
+        return any(name.startswith(f"{self._stem}.") for name in disk.names_in(self._state))
+
     def is_half_committed(self) -> bool:
         """Whether a commit got as far as replacing the shard, and no further. See `Commit`."""
         return disk.exists(self.next_manifest) and not disk.exists(self.staged_shard)
@@ -101,7 +104,8 @@ class Shard:
 
     def view(self, goal: Goal, *extra: str) -> View:
         layout = self.layout
-        fields = (*goal.paths, goal.field, *layout.id_keys, *layout.witnesses, *layout.anchors, *extra)
+        id_keys = () if layout.format == "txt" else layout.id_keys  # There, every field makes rows.
+        fields = (*goal.paths, goal.field, *id_keys, *layout.witnesses, *layout.anchors, *extra)
         return View(layout.records, tuple(dict.fromkeys(fields)), goal.field)
 
     def reading(self, goal: Goal) -> str:

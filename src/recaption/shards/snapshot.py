@@ -77,7 +77,7 @@ class Snapshot(ExitStack):
         ledger = RowLedger(row, position, identity, self.goal, self.undo)
         signs = identity.mark, identity.anchor, ledger.output_hash
         ledger.recognize(self._matcher.line_for(position, signs) if self._matcher else None)
-        if self._repeats and not identity.lacks:
+        if self._repeats and row.name is None and not identity.lacks:
             self._repeats.add(identity.key, position)
         if self._journals:
             for entry, source_paths in self._journals.entries(identity, position, ledger.hash_source):
@@ -90,7 +90,8 @@ class Snapshot(ExitStack):
         self.whole.add(ledger.fresh)
         if inside := self._span.has(ledger.position):
             self._in_span.add(ledger.fresh)
-            self._journalled += ledger.journalled and ledger.state == "done"
+            is_saved = not (ledger.journalled or self.content.is_waiting(ledger.row))
+            self._journalled += not is_saved and ledger.state == "done"
         return inside
 
     def finish(self) -> None:

@@ -50,6 +50,9 @@ class TarRow:
         value = self.entry.get(path) if self.entry else ABSENT
         return self._members.get(path, ABSENT) if value is ABSENT else value
 
+    def is_in_tar(self, path: str) -> bool:
+        return self._members.get(path, ABSENT) is not ABSENT
+
     def cell(self, path: str) -> Cell | None:
         return self.entry.cell(path) if self.entry else _NO_ENTRY
 
@@ -83,6 +86,9 @@ class TarContent:
             yield TarRow(sample.key, sample, entries.pop(sample.key, None), fields)
         for key, entry in entries.items():
             yield TarRow(key, None, entry, fields)
+
+    def is_waiting(self, row: Row) -> bool:
+        return False
 
     def stage(self, staged: Path, view: View, edit: Edit, drop_column: bool) -> tuple[Written, Stamp]:
         if self._json:

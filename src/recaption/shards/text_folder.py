@@ -10,7 +10,7 @@ from recaption.shards import disk, stored, text_batch
 from recaption.shards.content import Edit
 from recaption.shards.disk import Stamp
 from recaption.shards.errors import ShardError
-from recaption.shards.formats.base import ABSENT, Cell, Output, View, Written, as_text
+from recaption.shards.formats.base import ABSENT, Cell, Output, Row, View, Written, as_text
 from recaption.shards.formats.encodings import TextDialect, decode_text
 
 USUAL_ENDING = "txt"
@@ -122,6 +122,9 @@ class TextFolder:
             yield TextRow(
                 stem, [(ending, name, self._place(name)) for ending, name in sorted(self._rows[stem])]
             )
+
+    def is_waiting(self, row: Row) -> bool:
+        return any(name in self._unmoved for _, name in self._rows[str(row.name)])
 
     def stage(self, staged: Path, view: View, edit: Edit, drop_column: bool) -> tuple[Written, Stamp]:
         ending, stamps, reencoded = str(view.output).lower(), dict(self._stamps), 0

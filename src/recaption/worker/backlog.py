@@ -36,6 +36,7 @@ class Backlog:
             self._flush()
             guard.pop_all()
         self.tally = snapshot.tally
+        self.is_shard_finished = not snapshot.whole.tally(plan.goal).pending
         footer = snapshot.manifest.footer if snapshot.manifest else None
         now = snapshot.content.stamp, part.shard.reading(plan.goal)
         self.is_recorded = not snapshot.journal_files and footer is not None and footer[:2] == now

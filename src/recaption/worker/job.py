@@ -74,9 +74,10 @@ class Job:
             logger.info("stopping: saving the finished rows")
             self._save()
         finally:
-            for shard in self._open:
-                shard.backlog.close()
-                shard.writer.close()
+            with ExitStack() as owned:
+                for shard in self._open:
+                    owned.enter_context(shard.writer)
+                    shard.backlog.close()
         report = self._report
         report.shards = [each for part, each in self._counted.items() if each.error or not part.is_empty]
         report.unreached, report.alarm = len(self._plan.parts) - len(self._counted), self._results.alarm
@@ -146,7 +147,8 @@ class Job:
             if unreadable := backlog.first_unreadable:
                 self._results.show_first(part, unreadable[0], *unreadable[1])
             if not backlog.count:
-                if backlog.is_recorded and not was_broken and part.shard.backup.is_at_rest():
+                is_tidy = not backlog.is_shard_finished or part.shard.backup.is_at_rest()
+                if backlog.is_recorded and is_tidy and not was_broken:
                     self._count(part, ShardReport(part.shard.name, backlog.tally))
                 else:
                     self._commit(part, writer)

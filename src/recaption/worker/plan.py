@@ -18,7 +18,8 @@ from recaption.shards.reading import count_rows
 from recaption.shards.records import WHOLE, Goal, Span
 from recaption.shards.settings import Settings
 from recaption.shards.shard import Shard, former_names
-from recaption.worker.fields import Fields, require_sources
+from recaption.worker.choices import Fields
+from recaption.worker.fields import require_sources
 from recaption.worker.options import Options
 
 

@@ -1,7 +1,6 @@
 """Undo runs on a field, and bring broken shards back from their backups."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -86,11 +85,14 @@ def restore(
 def _choose_shards(location: Location, history: History | None, written: list[Shard]) -> list[Shard]:
     """A file that the listing leaves out can still have been rewritten, by name or through an index."""
     by_name = {shard.name: shard for shard in written}
-    listed: list[Shard] = []
-    with suppress(*[InputError] * (location.is_folder and bool(written))):
-        listed = find_shards(location, history.field if history else None).shards
-    chosen = {shard.name: by_name.get(shard.name, shard) for shard in listed}
     takes_all = location.is_folder and not (location.info_path or location.format)
+    try:
+        listed = find_shards(location, history.field if history else None).shards
+    except InputError:
+        if not (takes_all and written):
+            raise
+        listed = []
+    chosen = {shard.name: by_name.get(shard.name, shard) for shard in listed}
     return [shard for _, shard in sorted((chosen | by_name if takes_all else chosen).items())]
 
 
