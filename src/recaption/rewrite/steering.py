@@ -15,10 +15,10 @@ from recaption.rewrite.generator import ChatRequest
 from recaption.rewrite.grounding import content_stems, later_stems
 from recaption.rewrite.text import CLOSERS, FULL_STOPS, count_words, is_quoting, sentences
 
-LEAN_FROM, LEAN_FULLY_AT = 0.55, 0.85
+LEAN_FROM, LEAN_FULLY_AT = 0.45, 0.8
 """The shares of the budget between which the full stop's bonus grows."""
-MOST_BONUS = 5.0
-"""In logits. A full stop that is over e^5, or 150, times less likely than the model's choice never wins."""
+CLAUSE_END_BONUS, MID_CLAUSE_BONUS = 6.0, 3.0
+"""In logits: where the model would write a comma, and elsewhere. More there would cut phrases short."""
 RELUCTANCE, COVER_UNTIL = 3.0, 0.75
 """The full stop's handicap while the answer only restates the source's first sentence, up to this share."""
 _COVERING_WORDS, _WORTH_COVERING = 2, 8
@@ -36,6 +36,7 @@ class Vocabulary:
         self.end_token = end_token
         self._encode_word = functools.lru_cache(4096)(lambda word: self.encode(f"a {word}")[1:])
         self.full_stops = self._last_tokens((".", "\u3002", "\u0964"))
+        self.commas = self._last_tokens((",", ";", '",', "\uff0c", "\u3001"))
         self.quoted_stops = self._last_tokens(('."', '".', ".\u201d"))
 
     def whole_words(self, words: Iterable[str]) -> list[int]:
@@ -53,7 +54,9 @@ def steering_for(request: ChatRequest, vocabulary: Vocabulary) -> list[LogitsPro
         [Avoid(vocabulary.whole_words(request.avoid))] if request.avoid else []
     )
     if request.source_bias:
-        processors.append(FollowSource(vocabulary.encode(request.source), request.source_bias, vocabulary.full_stops))
+        processors.append(
+            FollowSource(vocabulary.encode(request.source), request.source_bias, vocabulary.full_stops)
+        )
     if request.one_sentence_within is not None:
         to_cover = request.source if request.cover_source else ""
         processors.append(OneSentence(request.one_sentence_within, vocabulary, to_cover))
@@ -79,7 +82,9 @@ class FollowSource(ArrayProcessor):
 
     def __call__(self, generated: list[int], logits: Logits) -> Logits:
         if generated:
-            logits[self._after[self._before == generated[-1]]] += self._bonus  # Once, however often it follows.
+            logits[self._after[self._before == generated[-1]]] += (
+                self._bonus
+            )  # Once, however often it follows.
         return logits
 
 
@@ -102,17 +107,20 @@ class OneSentence(ArrayProcessor):
             logits[words.end_token] = best
         elif self._budget and words.full_stops:
             text = clean_answer(words.decode(generated))
-            if not text.rstrip(CLOSERS).endswith(tuple(FULL_STOPS)) and (bonus := self._bonus(text)):
+            if not text.rstrip(CLOSERS).endswith(tuple(FULL_STOPS)) and (
+                bonus := self._bonus(text, likeliest)
+            ):
                 # Lowering the rest is the same to a sampler, and keeps beams from running long to earn it.
                 logits -= max(bonus, 0)
                 logits[words.quoted_stops if is_quoting(text) else words.full_stops] += bonus
         return logits
 
-    def _bonus(self, text: str) -> float:
+    def _bonus(self, text: str, likeliest: int) -> float:
         used = self._budget.share_used(text)
         if self._later and used < COVER_UNTIL and len(self._later & content_stems(text)) < _COVERING_WORDS:
             return -RELUCTANCE
-        return MOST_BONUS * min(max((used - LEAN_FROM) / (LEAN_FULLY_AT - LEAN_FROM), 0), 1)
+        most = CLAUSE_END_BONUS if likeliest in self._vocabulary.commas else MID_CLAUSE_BONUS
+        return most * min(max((used - LEAN_FROM) / (LEAN_FULLY_AT - LEAN_FROM), 0), 1)
 
     def _would_start_another(self, generated: list[int], following: int) -> bool:
         decode = self._vocabulary.decode
