@@ -148,7 +148,7 @@ def in_a_new_process(function: Callable[..., Any], *args: object) -> Any:
         return pool.submit(function, *args).result()
 
 
-def measure(kind: str, rows: int, parent: Path | None) -> Iterator[tuple[str, Cost]]:
+def measure(kind: str, rows: int, parent: Path | None, quick: bool) -> Iterator[tuple[str, Cost]]:
     with tempfile.TemporaryDirectory(dir=parent) as root:
         folder, model = Path(root, "data"), Path(root, "model")
         folder.mkdir()
@@ -167,7 +167,7 @@ def measure(kind: str, rows: int, parent: Path | None) -> Iterator[tuple[str, Co
             ("resume from half", [*redo, "2"], None),
             ("restore", ["restore"], None),
         ]
-        for name, args, rows_until_killed in steps:
+        for name, args, rows_until_killed in [*steps[:2], steps[-1]] if quick else steps:
             cost = in_a_new_process(run_command, [*args, "--data_path", str(folder)], rows_until_killed)
             if name:
                 yield name, cost
@@ -178,12 +178,13 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--folder", type=Path, help="where to write (default: the temporary folder)")
+    parser.add_argument("--quick", action="store_true", help="only a first run, a skip and restore")
     args = parser.parse_args()
     print("| Format | Rows | Step | Time | Checks | Prompts | Shards | Written | Peak memory |")
     print("|---" * 9 + "|")
     for kind in args.formats:
         for rows in args.rows:
-            for name, cost in measure(kind, rows, args.folder):
+            for name, cost in measure(kind, rows, args.folder, args.quick):
                 parts = " | ".join(f"{seconds / rows * 1e6:.0f} µs" for seconds in cost.parts)
                 sizes = f"{cost.written / rows:,.0f} B | {cost.peak / 1e6:.0f} MB"
                 print(
