@@ -3,8 +3,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from recaption import Rewriter
+from recaption.rewrite import ChatRequest, load_recipe
 from recaption.rewrite.budget import Budget
-from recaption.rewrite.steering import MOST_BONUS, OneSentence, Vocabulary
+from recaption.rewrite.steering import CLAUSE_END_BONUS, MID_CLAUSE_BONUS, Vocabulary, steering_for
 from recaption.rewrite.text import sentences
 from tests.tiny import END
 
@@ -13,13 +14,16 @@ from tests.tiny import END
 def choice(tiny_model):
     """The next character after `text`, given the model's logits for some, in a budget of ten words."""
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
-    steer = OneSentence(Budget(max_words=10), Vocabulary(tokenizer, END))
+    vocabulary = Vocabulary(tokenizer, END)
 
-    def choose(text, likely):
+    def choose(text, likely, **hints):
         logits = np.full(len(tokenizer), -50, np.float32)
         for character, logit in likely.items():
             logits[tokenizer.encode(character, add_special_tokens=False)] = logit
-        return tokenizer.decode([steer(tokenizer.encode(text, add_special_tokens=False), logits).argmax()])
+        request = ChatRequest((), 50, 0, 0, one_sentence_within=Budget(max_words=10), **hints)
+        for steer in steering_for(request, vocabulary):
+            logits = steer(tokenizer.encode(text, add_special_tokens=False), logits)
+        return tokenizer.decode([logits.argmax()])
 
     return choose
 
@@ -29,11 +33,24 @@ NINE = "A brown dog runs along a wet sandy beach"
 
 def test_a_plausible_full_stop_wins_only_near_the_budget(choice):
     assert choice("A brown dog runs", {",": 0, ".": -0.1}) == ","
-    assert choice(NINE, {",": 0, ".": 0.5 - MOST_BONUS}) == "."
+    assert choice(NINE, {",": 0, ".": 0.5 - CLAUSE_END_BONUS}) == "."
 
 
 def test_an_implausible_one_is_never_forced(choice):
-    assert choice(f"{NINE} in the middle of the", {" ": 0, ".": -0.5 - MOST_BONUS}) == " "
+    assert choice(f"{NINE} with its long, wet", {",": 0, ".": -0.5 - CLAUSE_END_BONUS}) == ","
+    assert choice(f"{NINE} in the middle of the", {" ": 0, ".": -0.5 - MID_CLAUSE_BONUS}) == " "
+
+
+def test_an_answer_that_only_restates_a_first_sentence_is_led_on(choice):
+    source = "A dog runs. Waves break over black rocks, under grey clouds, while gulls circle overhead."
+    assert choice("A dog runs", {",": -1, ".": 0}, source=source, cover_source=True) == ","
+    assert choice("Waves break", {",": -1, ".": 0}, source=source, cover_source=True) == "."
+    assert choice("A dog runs", {",": -1, ".": 0}, source="A dog runs. It is wet.", cover_source=True) == "."
+
+
+def test_the_sources_own_phrase_wins_a_close_call_however_often_it_occurs(choice):
+    assert choice("A d", {"i": 0, "o": -0.9}, source="dog dog", source_bias=1) == "o"
+    assert choice("A d", {"i": 0, "o": -1.1}, source="dog dog", source_bias=1) == "i"
 
 
 def test_none_is_favoured_in_a_quotation_a_thought_or_after_another(choice):
@@ -65,3 +82,13 @@ def test_a_real_model_that_would_run_on_gives_one_whole_sentence(real_model):
     assert (len(sentences(result.text)), result.text[-1]) == (1, ".")
     assert "tractor" in result.text
     assert len(result.text.split()) <= 16
+
+
+@pytest.mark.real_model
+def test_an_examples_facts_are_barred_unless_the_source_has_them(real_model):
+    tokenizer = AutoTokenizer.from_pretrained(real_model)
+    request = load_recipe().request({"caption": "A purple door."}, attempt=1)
+    logits = steering_for(request, Vocabulary(tokenizer, 2))[0]([], np.zeros(len(tokenizer), np.float32))
+    barred = {tokenizer.decode([token]) for token in np.flatnonzero(np.isinf(logits))}
+    assert {" pond", " hammer"} <= barred
+    assert not {" purple", " her", " stands", " while"} & barred

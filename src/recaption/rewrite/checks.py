@@ -62,8 +62,8 @@ class Checks:
             )
         if self.copied_prompt and (phrase := fixed.copied_in(claims, known)):
             yield Failure("copied_prompt", f"{phrase!r} is from the instruction or an example")
-        if source and self.example_facts and (facts := {*terms(claims)} & {*fixed.facts_foreign_to(source)}):
-            yield Failure("copied_prompt", f"{min(facts)!r} is from an example, and not in the source")
+        if source and self.example_facts and (facts := fixed.facts_foreign_to(source, terms(claims))):
+            yield Failure("copied_prompt", f"{facts[0]!r} is from an example, and not in the source")
         if self.one_sentence and (count := len(sentences(text))) > 1:
             yield Failure("many_sentences", f"it has {count} sentences")
         if self.one_sentence and (end := _DANGLING.search(text, max(0, len(text) - 12))):
@@ -89,7 +89,7 @@ def _loop(text: str, source: Source) -> str | None:
     for run in _CHARACTER_LOOP.finditer(text):
         if run[0] not in source.text:
             return run[1]
-    if len(words) - len(set(words)) < 3:
+    if len(set(zip(words, words[1:], words[2:], strict=False))) >= len(words) - 2:  # No three recur.
         return None
     for period in range(1, min(_LONGEST_PERIOD, len(words) // 2) + 1):
         length = 0

@@ -25,12 +25,13 @@ class FixedText:
                 return " ".join(run)
         return None
 
-    def facts_foreign_to(self, source: Source) -> tuple[str, ...]:
+    def facts_foreign_to(self, source: Source, among: Iterable[str] | None = None) -> tuple[str, ...]:
         """The words that the examples' answers take from their own sources, and that this one lacks.
 
         Small models slip them in: after an example of a bronze statue, a wooden one turns bronze.
         """
-        return tuple(term for term in self._facts if not source.has(term))
+        facts = self._facts if among is None else filter(self._facts.__contains__, among)
+        return tuple(term for term in facts if not source.has(term))
 
 
 def _runs(text: str) -> Iterator[tuple[str, ...]]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from recaption.rewrite.text import fold, is_unspaced, quotations, sentences, terms, word_set
 
@@ -40,6 +40,11 @@ _NO_NAMES = FUNCTION_WORDS | word_set("someone something here sunlight water lig
 
 
 def stem(term: str) -> str:
+    return term[:_STEM_LETTERS] if len(term) >= _STEM_LETTERS + 3 else _short_stem(term)
+
+
+@lru_cache(maxsize=1 << 15)
+def _short_stem(term: str) -> str:
     return _ENDING.sub("", term)[:_STEM_LETTERS]
 
 
@@ -57,7 +62,7 @@ class Source:
     """All the text that a caption was made from."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
+        self.text, self._folded = text, fold(text)
 
     @cached_property
     def terms(self) -> list[str]:
@@ -67,7 +72,8 @@ class Source:
         return f" {' '.join(phrase)} " in self._joined
 
     def has(self, term: str) -> bool:
-        return term in self._vocabulary or stem(term) in self._stems
+        # The first test spares splitting the source for a word that is plainly not in it.
+        return (root := stem(term)) in self._folded and (term in self._vocabulary or root in self._stems)
 
     def overlap(self, caption: str) -> float:
         """The share of a caption's content words that are here. Without spaces: of its character pairs."""
@@ -107,9 +113,8 @@ class Source:
 
     @cached_property
     def _numbers(self) -> set[float]:
-        text = fold(self.text)
-        found = {_value(digits) for digits in _DIGITS.findall(text)}
-        for tens, word in _SPELLED.findall(text):
+        found = {_value(digits) for digits in _DIGITS.findall(self._folded)}
+        for tens, word in _SPELLED.findall(self._folded):
             found |= {_IMPLIED_NUMBERS[word], _IMPLIED_NUMBERS[word] + _IMPLIED_NUMBERS.get(tens, 0)}
         return found
 

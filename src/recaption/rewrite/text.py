@@ -13,7 +13,7 @@ _CHARACTERS_A_WORD = ((re.compile(f"[{_IDEOGRAPHS}]"), 2), (re.compile(f"[{_UNSP
 _UNSPACED_RUN = re.compile(f"[{_UNSPACED}\u3000-\u303f\uff01-\uff0f\uff1a-\uff1f]+")
 _INDIC = "\u0900-\u0963\u0966-\u0dff"  # Their vowel signs are not \w.
 _TERM = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[{_INDIC}])+")
-_ASCII_TERM = re.compile("[a-z0-9]+")
+_ASCII_TO_TERMS = {code: chr(code).lower() if chr(code).isalnum() else " " for code in range(128)}
 _ACCENT = re.compile("[\u0300-\u036f]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -68,7 +68,7 @@ def fold(text: str) -> str:
 
 def terms(text: str) -> list[str]:
     """The folded words, without punctuation. In a script without spaces, each character is one."""
-    return (_ASCII_TERM if text.isascii() else _TERM).findall(fold(text))
+    return text.translate(_ASCII_TO_TERMS).split() if text.isascii() else _TERM.findall(fold(text))
 
 
 def is_unspaced(term: str) -> bool:

@@ -46,7 +46,9 @@ _FRACTIONAL = {
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("description", "system", "user", "raw", "prompt", "path", "field", "records"), _TEXT),
     **dict.fromkeys(("optional", "shorten", "checks", "one_sentence", "names_and_numbers"), _SWITCH),
-    **dict.fromkeys(("loop", "refusal", "formula", "copied_prompt", "example_facts", "cover_source"), _SWITCH),
+    **dict.fromkeys(
+        ("loop", "refusal", "formula", "copied_prompt", "example_facts", "cover_source"), _SWITCH
+    ),
     **dict.fromkeys(("max_words", "max_caption_tokens", "max_new_tokens", "max_tokens"), _count(10**7)),
     **_FRACTIONAL,
     "caption_tokenizer": _TEXT,
