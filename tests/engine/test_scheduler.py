@@ -19,9 +19,10 @@ class FakeDevice:
         self.slots, self.lengths, self.budget = {}, {}, budget
         self.chance, self.groups = random.Random(0), itertools.count()
 
-    def add(self, prompt, new_tokens, beams=1):
+    def add(self, prompt, new_tokens, beams=1, owner=0):
         group = next(self.groups) if beams > 1 else None
-        sequence = Sequence(list(prompt), len(prompt) - 1, group=group, seats=beams)
+        sequence = Sequence(list(prompt), len(prompt) - 1, group=group, seats=beams, owner=owner)
+        self.scheduler.has_owners |= owner != 0
         self.lengths[sequence] = len(prompt) + new_tokens
         self.scheduler.waiting.append(sequence)
         return sequence
@@ -89,10 +90,10 @@ class FakeDevice:
         return self.scheduler.counters
 
 
-@pytest.mark.parametrize(
-    ("seed", "forks"), [*((seed, False) for seed in range(60)), *((seed, True) for seed in range(30))]
-)
-def test_random_arrivals_forks_aborts_and_preemptions(seed, forks):
+@pytest.mark.parametrize("owners", [1, 3])
+@pytest.mark.parametrize("forks", [False, True])
+@pytest.mark.parametrize("seed", range(30))
+def test_random_arrivals_forks_aborts_and_preemptions(seed, forks, owners):
     chance = random.Random(seed)
     device = FakeDevice(
         blocks=chance.choice([10, 13, 40]),
@@ -107,7 +108,7 @@ def test_random_arrivals_forks_aborts_and_preemptions(seed, forks):
             ending = chance.choices(range(3), k=chance.randint(0, 6))
             prompt = chance.choice(stems)[: chance.randint(1, 14)] + ending
             beams = chance.choice([1, chance.randint(1, device.scheduler.max_sequences)]) if forks else 1
-            device.add(prompt, chance.randint(1, 20), beams)
+            device.add(prompt, chance.randint(1, 20), beams, chance.randrange(owners))
         device.step()
         if device.lengths and chance.random() < 0.15:
             device.remove(device.request_of(chance.choice(list(device.lengths))))
@@ -149,6 +150,33 @@ def test_the_youngest_gives_way_and_is_first_to_return():
     while not device.scheduler.counters.preemptions:
         device.step()
     assert (device.scheduler.running, list(device.scheduler.waiting)) == ([oldest], [youngest, later])
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("scarce", [{"max_sequences": 8}, {"blocks": 30}, {"budget": 6}], ids=str)
+def test_an_owner_that_fills_the_batch_gives_way_at_once_and_never_takes_it_back(scarce, beams):
+    device = FakeDevice(**{"blocks": 1000, "max_sequences": 64, "budget": 100} | scarce)
+    for i in range(40):
+        device.add([100 + i], 60, beams)
+    for _ in range(10):
+        device.step()
+    assert [device.scheduler.is_owed_place(owner) for owner in (0, 1)] == [False, True]
+    small = device.add([7], 20, owner=1)
+    assert not device.scheduler.is_owed_place(2)
+    for _ in range(20):
+        assert small in [span.sequence for span in device.step().spans]
+    device.drain()
+
+
+def test_two_owners_settle_on_half_each_and_then_leave_each_other_alone():
+    device = FakeDevice(blocks=1000, max_sequences=8)
+    for owner in (1, 2):
+        for i in range(20):
+            device.add([owner, i], 50, owner=owner)
+        for _ in range(10):
+            device.step()
+    assert Counter(sequence.owner for sequence in device.scheduler.running) == {1: 4, 2: 4}
+    assert device.scheduler.counters.preemptions == 4
 
 
 def test_a_group_takes_all_its_seats_before_it_forks():

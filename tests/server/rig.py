@@ -28,12 +28,12 @@ def error_of(response):
 
 
 class Rig(Address):
-    def __init__(self, model, recipe, key=None, hosts=(), load=True, seats=4, context=None, **limits):
+    def __init__(self, model, recipe, key=None, hosts=(), load=True, seats=4, engine=None, **limits):
         recipes = load_recipes([str(recipe)], seed=0)
         settings = Settings(
             "tiny", recipes, port=0, api_key=key, allowed_hosts=hosts, limits=Limits(**limits)
         )
-        self._args = EngineArgs(str(model), max_num_seqs=seats, max_model_len=context)
+        self._args = EngineArgs(str(model), max_num_seqs=seats, **(engine or {}))
         self._exits = exits = ExitStack()
         exits.callback(sys.setswitchinterval, sys.getswitchinterval())
         self._clients = exits.enter_context(ThreadPoolExecutor(16))

@@ -1,13 +1,13 @@
 """Fairness, bounds and faults, with the engine stepped by the test."""
 
 import json
-import random
 import socket
 
 import pytest
 
 from benchmarks.serve_clients import request_bytes, wait_until
 from recaption.engine.sampler import SamplingError
+from recaption.rewrite import Recipe
 from recaption.server import jobs
 from recaption.server.turns import Turns
 from tests.server.rig import LONG, error_of
@@ -15,9 +15,8 @@ from tests.tiny import CHAT_TEMPLATE, save_tiny_model
 
 PLAIN = {"recipe": "plain", "checks": False}
 LARGE = {
-    "captions": ("/rewrite", PLAIN | {"captions": [f"Picture {number}" for number in range(4096)]}),
-    "samples": ("/v1/completions", {"prompt": "A", "n": 4096, "max_tokens": 12}),
-    "prompts": ("/v1/completions", {"prompt": [[1]] * 4096, "max_tokens": 12}),
+    "captions": ("/rewrite", PLAIN | {"captions": [f"No. {n}" for n in range(4096)], "max_new_tokens": 500}),
+    "samples": ("/v1/completions", LONG | {"n": 4096}),
 }
 
 
@@ -28,45 +27,70 @@ def arrive(server, send):
     return sent
 
 
+@pytest.mark.parametrize(
+    "scarce", [{}, {"seats": 64, "engine": {"num_kv_blocks": 40}}], ids=["seats", "blocks"]
+)
 @pytest.mark.parametrize("kind", LARGE)
-def test_a_small_request_takes_the_next_free_place(rig, kind):
-    server = rig()
+def test_a_small_request_does_not_wait_for_the_long_items_of_a_large_one(rig, kind, scarce):
+    server = rig(**scarce)
     server.connect(*LARGE[kind])
-    scheduler = server.engine.scheduler
-    server.work_until(lambda: len(scheduler.running) == 4)
-    small = arrive(
-        server, lambda: server.post("/rewrite", PLAIN | {"caption": "Small.", "max_new_tokens": 1})
-    )
-    start = scheduler.counters.passes
+    counters = server.engine.scheduler.counters
+    server.work_until(lambda: counters.passes == 20)
+    body = {"prompt": ["Small", "request"], "max_tokens": 5}
+    small = arrive(server, lambda: server.post("/v1/completions", body))
     server.work_until(lambda: len(server.dispatcher._jobs) == 2)
     server.work_until(lambda: len(server.dispatcher._jobs) == 1)
-    assert scheduler.counters.passes - start <= 12
-    assert not scheduler.waiting
-    assert small.result().json()["results"][0]["attempts"] >= 1
+    assert counters.passes <= 20 + 6
+    assert small.result().status_code == 200
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_no_request_is_served_twice_while_another_waits(seed):
-    dice, turns, passed_over = random.Random(seed), Turns(), {}
-    for _ in range(300):
-        if (roll := dice.random()) < 0.15:
-            turns.add(job := jobs.Job(dice.choice([1, 2, 50])))
-            passed_over[job] = set()
-        elif roll < 0.2 and passed_over:
-            turns.remove(job := dice.choice(list(passed_over)))
-            del passed_over[job]
-        elif passed_over:
-            job, position = turns.next()
-            assert position == job.started - 1
-            del passed_over[job]
-            for served_meanwhile in passed_over.values():
-                assert job not in served_meanwhile
-                served_meanwhile.add(job)
-            if job.started < job.size:
-                passed_over[job] = set()
-        else:
-            assert turns.next() is None
-        assert turns.unstarted == sum(job.size - job.started for job in passed_over)
+def test_a_long_prompt_holds_up_neither_a_small_request_nor_its_own_hang_up(rig):
+    server = rig(engine={"max_num_batched_tokens": 16})
+    scheduler, large = server.engine.scheduler, server.connect("/v1/completions", {"prompt": [1] * 600})
+    server.work_until(lambda: scheduler.running)
+    small = arrive(server, lambda: server.post("/v1/completions", LONG | {"max_tokens": 3}))
+    for _ in range(3):
+        server.dispatcher.work()
+    assert small.result(60).status_code == 200
+    assert [sequence.computed for sequence in scheduler.running] == [16 + 3 * 8]
+    arrive(server, large.close)
+    server.dispatcher.work()
+    assert scheduler.pool.free == scheduler.pool.size
+
+
+@pytest.mark.parametrize("kind", ["samples", "beams"])
+def test_items_that_gave_way_end_as_they_would_have(rig, kind):
+    path, body = {
+        "samples": ("/v1/completions", LONG | {"n": 4, "max_tokens": 30, "seed": 1, "logprobs": 1}),
+        "beams": ("/rewrite", PLAIN | {"captions": ["A cat.", "A dog."], "num_beams": 2}),
+    }[kind]
+    server = rig()
+    counters, large = server.engine.scheduler.counters, server.post(path, body)
+    server.work_until(lambda: counters.passes == 5)
+    arrive(server, lambda: server.post("/v1/completions", {"prompt": "B"}))
+    answers = server.finish(large).json(), rig().ask(path, body).json()
+    assert counters.preemptions
+    disturbed, alone = (answer.get("choices") or answer["results"] for answer in answers)
+    assert disturbed == alone
+
+
+def test_the_request_with_the_fewest_running_goes_next_and_equals_take_turns():
+    turns, (first, second, late) = Turns(), (jobs.Job(size) for size in (9, 9, 3))
+
+    def serve(count):
+        return [turns.take(turns.next()).job for _ in range(count)]
+
+    turns.add(first)
+    turns.add(second)
+    assert serve(4) == [first, second, first, second]
+    turns.add(late)
+    assert serve(5) == [late, late, first, second, late]
+    second.running.clear()
+    assert serve(3) == [second] * 3
+    turns.remove(second)
+    assert turns.unstarted == 6
+    assert serve(6) == [first] * 6
+    assert turns.next() is None
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -169,7 +193,7 @@ def test_a_fault_in_a_step_answers_every_waiter_and_logs_no_text(rig, monkeypatc
     requests = [("/v1/completions", LONG), ("/rewrite", PLAIN | {"caption": caption})]
     waiters = [server.post(path, body | {"stream": on}) for on in (False, True) for path, body in requests]
     wait_until(lambda: server.dispatcher._inbox.qsize() == 4)
-    monkeypatch.setattr(server.engine, "step", lambda: {}[caption])
+    monkeypatch.setattr(server.engine, "run_pass", lambda: {}[caption])
     server.dispatcher.work()
     answers = [waiter.result() for waiter in waiters]
     assert [answer.status_code for answer in answers] == [503, 503, 200, 200]
@@ -198,6 +222,32 @@ def test_a_fault_of_one_item_leaves_the_engine_running(rig, tmp_path, monkeypatc
     monkeypatch.setattr("recaption.engine.request.choose_token", not_finite)
     assert error_of(server.ask("/v1/completions", LONG))[:2] == (500, "generation_failed")
     assert server.http.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize("part", ["accept", "request"])
+def test_a_fault_in_a_check_or_a_retry_fails_that_caption_alone(rig, monkeypatch, caplog, part):
+    sound = getattr(Recipe, part)
+
+    def faulty(recipe, *given):
+        values, is_reached = (
+            (given[1], given[0].finish_reason != "error") if part == "accept" else (given[0], given[1] > 1)
+        )
+        if is_reached and (caption := values["caption"]).startswith("Poison"):
+            raise KeyError(caption)
+        return sound(recipe, *given)
+
+    monkeypatch.setattr(Recipe, part, faulty)
+    server, body = (
+        rig(),
+        {"recipe": "plain", "captions": ["A cat.", "Poison.", "A dog."], "max_new_tokens": 2},
+    )
+    results = server.ask("/rewrite", body).json()["results"]
+    assert [result["reason"] == "error" for result in results] == [False, True, False]
+    assert [result["attempts"] for result in results[::2]] == [2, 2]
+    assert server.http.get("/health").status_code == 200
+    assert not server.dispatcher._rewriter.in_flight
+    assert "KeyError" in caplog.text
+    assert "Poison" not in caplog.text
 
 
 def test_metrics_count_what_happened(rig):

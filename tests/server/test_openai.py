@@ -189,6 +189,7 @@ def message(**fields):
         ({"prompt": [[]]}, "prompt", "invalid_value"),
         ({"prompt": [1, "x"]}, "prompt", "invalid_value"),
         ({"prompt": "x", "suffix": "y"}, "suffix", "unsupported_parameter"),
+        ({"prompt": "x", "max_completion_tokens": 99}, "max_completion_tokens", "unsupported_parameter"),
         ({"prompt": "x", "best_of": 2}, "best_of", "unsupported_parameter"),
     ],
     ids=lambda value: ascii(value)[:40],

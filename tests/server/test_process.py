@@ -82,7 +82,8 @@ def test_sigterm_drains_a_second_one_cuts_short_and_the_log_holds_no_secret(tiny
         assert server.http.get("/secret", headers={"Authorization": "Bearer secret"}).status_code == 401
         endless = pool.submit(server.http.post, "/v1/completions", json=LONG | {"n": 4096})
         wait_until(lambda: server.metric("recaption_running_sequences"))
-        with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as stream:
+        short = LONG | {"max_tokens": 100, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=short) as stream:
             server.process.send_signal(signal.SIGTERM)
             *chunks, done = filter(None, stream.iter_lines())
         assert (json.loads(chunks[-1][5:])["choices"][0]["finish_reason"], done) == ("length", "data: [DONE]")

@@ -92,6 +92,12 @@ def test_a_stream_has_the_same_results_and_keeps_odd_keys(served):
     assert whole["usage"]["prompt_tokens"] == 4 + len("user\nShorten: A long way down.\nassistant\n")
 
 
+def test_a_whole_number_may_have_a_point(served):
+    options = {"max_new_tokens": 3, "seed": 7, "temperature": 1}
+    with_points = {name: float(value) for name, value in options.items()}
+    assert results(served, caption="A cat.", **with_points) == results(served, caption="A cat.", **options)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_body_may_be_saved_in_any_unicode_encoding(served, encoding):
     body = json.dumps({"captions": {"東京": ""}}, ensure_ascii=False, indent=1).replace("\n", "\r\n")
@@ -107,6 +113,7 @@ def test_a_body_may_be_saved_in_any_unicode_encoding(served, encoding):
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"max_new_tokens": 0}, "max_new_tokens"),
+        ({"max_new_tokens": 2.5}, "max_new_tokens"),
         ({"max_words": True}, "max_words"),
         ({"num_beams": 2, "temperature": 1}, "num_beams"),
         ({"stream": "yes"}, "stream"),

@@ -9,7 +9,7 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 
 @pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.slow)])
 def test_schemathesis_finds_no_fault(rig, tmp_path, examples):
-    server = rig(seats=16, max_items=8, context=96).run_in_background()
+    server = rig(seats=16, max_items=8, engine={"max_model_len": 96}).run_in_background()
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "5"]
     command += ["--max-examples", str(examples), "--checks", CHECKS, "--phases", "examples,coverage,fuzzing"]
     command += ["--suppress-health-check", "all", "--request-timeout", "120"]

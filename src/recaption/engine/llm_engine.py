@@ -120,8 +120,12 @@ class LLMEngine:
         """Advance, and report each sample or beam search that gained a token. Empty only when idle."""
         outputs: list[Output] = []
         while self._unfinished and not outputs:
-            outputs = self._run(self.scheduler.plan(), set()) if self.ifb_mode else self._run_static_round()
+            outputs = self.run_pass() if self.ifb_mode else self._run_static_round()
         return outputs
+
+    def run_pass(self) -> list[Output]:
+        """For this package's own use: one pass of an in-flight step. In mid-prompt it reports nothing."""
+        return self._run(self.scheduler.plan(), set())
 
     def abort_request(self, request_key: Hashable | Iterable[Hashable]) -> None:
         """Drop every request with this key, or with one of these keys. Nothing is reported for them."""

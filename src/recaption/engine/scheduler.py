@@ -1,4 +1,4 @@
-"""Decides which positions the next forward pass computes, first come, first served."""
+"""Decides which positions the next pass computes: first come, first served, within each owner's share."""
 
 from collections import deque
 from collections.abc import Collection, Container, Iterator, Mapping
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from recaption.engine.block_pool import BlockPool
 from recaption.engine.prefixes import Prefix, Prefixes
 from recaption.engine.sequence import Plan, Sequence, Span
+from recaption.engine.shares import Ranks, Seats
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Scheduler:
         self.counters = Counters()
         self.reserved_blocks = 0
         """The least number of blocks that a sequence is given when it is admitted."""
+        self.has_owners = False
+        """Whether sequences may differ in `owner`. Ranking them walks the whole queue at every pass."""
         self.max_sequences = max_sequences
         self._block_size = block_size
         self._token_budget = token_budget
@@ -37,10 +40,12 @@ class Scheduler:
 
     def plan(self, admit: bool = True, resting: Container[Sequence] = ()) -> Plan:
         """Serve the running sequences that are not `resting`, then admit waiting ones with what is left."""
+        if self.has_owners:
+            self._share_out()
         plan, budget, preemptions = Plan(), self._token_budget, self.counters.preemptions
         for sequence in self.running:  # Growing may pop later ones off the end.
             if budget and not sequence.parked and sequence not in resting and self._grow(sequence, plan):
-                budget -= self._add_span(plan, sequence, budget)
+                budget -= self._add_span(plan, sequence, self._allowance(sequence, budget))
         if admit and (self.counters.preemptions == preemptions or not plan.spans):
             self._admit_waiting(plan, budget)
         # Parked beams may hold the very blocks that the beam they wait for needs.
@@ -55,10 +60,8 @@ class Scheduler:
 
         A caller that queues work only then keeps the choice of what runs next, and loses no speed.
         """
-        seats, budget, counted = _Seats(), self._token_budget, 0
-        for sequence in self.running:
-            seats.take(sequence)
-            budget -= len(sequence.tokens) - sequence.computed
+        seats, counted = Seats(self.running), 0
+        budget = self._token_budget - sum(len(each.tokens) - each.computed for each in self.running)
         while True:
             while counted < len(self.waiting):
                 sequence = self.waiting[counted]
@@ -69,6 +72,12 @@ class Scheduler:
             if budget <= 0 or seats.taken >= self.max_sequences:
                 return
             yield
+
+    def is_owed_place(self, owner: int) -> bool:
+        """Whether its next sequence would be the first of those waiting, and within its share."""
+        ranks = Ranks([*self.running, *self.waiting])
+        rank = ranks.seats[owner]
+        return all(rank < ranks[each] for each in self.waiting) and rank <= max(ranks.values(), default=0)
 
     def commit(self, plan: Plan) -> None:
         """Record that a plan has run."""
@@ -100,6 +109,31 @@ class Scheduler:
             self.waiting = deque(sequence for sequence in self.waiting if sequence not in gone)
         for sequence in sequences:
             self._release(sequence)
+
+    def _share_out(self) -> None:
+        """Put both queues in order of rank, and let later ranks give way to the first that is waiting."""
+        ranks = Ranks([*self.running, *self.waiting])
+        self.running.sort(key=ranks.__getitem__)
+        self.waiting = deque(sorted(self.waiting, key=ranks.__getitem__))
+        if self.waiting:
+            first = self.waiting.popleft()
+            while self.running and ranks[self.running[-1]] > ranks[first] and not self._has_room(first):
+                self._preempt_youngest()
+            self.waiting.appendleft(first)
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        """Whether it can be admitted even if every running sequence first grows by a block."""
+        seats = Seats(self.running).take(sequence)
+        blocks = self._blocks_taken(sequence, self._prefixes.find(sequence, self.running)) + 2 * (seats - 1)
+        has_tokens = len(self.running) < self._token_budget
+        return has_tokens and seats <= self.max_sequences and blocks <= self.pool.free
+
+    def _allowance(self, sequence: Sequence, budget: int) -> int:
+        """A prompt that needs several more passes leaves half of each to other owners."""
+        if self.has_owners and len(sequence.tokens) - sequence.computed > self._token_budget:
+            is_alone = all(other.owner == sequence.owner for other in (*self.running, *self.waiting))
+            return budget if is_alone else (budget + 1) // 2
+        return budget
 
     def _add_span(self, plan: Plan, sequence: Sequence, budget: int) -> int:
         length = min(len(sequence.tokens) - sequence.computed, budget)
@@ -135,17 +169,16 @@ class Scheduler:
         # A sequence whose next block another one is about to compute waits for it, and then shares it.
         coming = {name for span in plan.spans for name in self._prefixes.to_compute(span.sequence)}
         deferred: list[Sequence] = []
-        seats = _Seats()
-        for sequence in self.running:
-            seats.take(sequence)
-        while self.waiting and budget and seats.take(self.waiting[0]) <= self.max_sequences:
+        promised, seated = Seats(self.running), Seats(self.running)  # Only the first counts the deferred.
+        while self.waiting and budget and promised.take(self.waiting[0]) <= self.max_sequences:
             sequence = self.waiting[0]
             prefix = self._prefixes.find(sequence, self.running)
             if not coming.isdisjoint(prefix.worth_waiting_for):
                 deferred.append(self.waiting.popleft())
                 continue
             # Leaving every other seat a block to grow into spares most preemptions.
-            headroom = seats.taken - 1 if self.running and not self.reserved_blocks else 0
+            others = seated.take(sequence) - 1
+            headroom = others if self.running and not self.reserved_blocks else 0
             if not self._admit(sequence, prefix, headroom, plan):
                 break
             self.running.append(self.waiting.popleft())
@@ -154,11 +187,10 @@ class Scheduler:
         self.waiting.extendleft(reversed(deferred))
 
     def _admit(self, sequence: Sequence, prefix: Prefix, headroom: int, plan: Plan) -> bool:
+        if self._blocks_taken(sequence, prefix) + headroom > self.pool.free:
+            return False
         hits = prefix.blocks
         new_blocks = max(self._blocks_for(sequence), self.reserved_blocks) - len(hits)
-        idle_hits = sum(not self.pool.holders(block) for block in hits)
-        if new_blocks + idle_hits + headroom > self.pool.free:
-            return False
         for block in hits:
             self.pool.share(block)
         sequence.blocks = hits + [self.pool.allocate() for _ in range(new_blocks)]
@@ -168,25 +200,14 @@ class Scheduler:
         self.counters.cached_tokens += sequence.computed
         return True
 
+    def _blocks_taken(self, sequence: Sequence, prefix: Prefix) -> int:
+        """How many free blocks admitting it uses up. A hit that no one holds is one of them."""
+        shared = sum(self.pool.holders(block) > 0 for block in prefix.blocks)
+        return max(self._blocks_for(sequence), self.reserved_blocks) - shared
+
     def _blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self._block_size)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
-
-
-class _Seats:
-    """A group takes all its seats with its first member, so that a fork always finds room."""
-
-    def __init__(self) -> None:
-        self.taken = 0
-        self._groups: set[int] = set()
-
-    def take(self, sequence: Sequence) -> int:
-        """Return how many are now taken."""
-        if sequence.group not in self._groups:
-            self.taken += sequence.seats
-        if sequence.group is not None:
-            self._groups.add(sequence.group)
-        return self.taken

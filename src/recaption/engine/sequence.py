@@ -18,6 +18,8 @@ class Sequence:
     """The number that a request's beams have in common."""
     seats: int = 1
     """How many sequences the group may grow to."""
+    owner: int = 0
+    """Different owners get equal shares of the batch."""
 
     @property
     def parked(self) -> bool:
@@ -27,7 +29,9 @@ class Sequence:
     def child(self, token: int) -> "Sequence":
         """A sequence one token longer, for `Scheduler.fork` to give this one's blocks to."""
         tokens, keys = [*self.tokens, token], list(self.block_keys)
-        return Sequence(tokens, len(self.tokens), block_keys=keys, group=self.group, seats=self.seats)
+        return Sequence(
+            tokens, len(self.tokens), block_keys=keys, group=self.group, seats=self.seats, owner=self.owner
+        )
 
 
 @dataclass(frozen=True)

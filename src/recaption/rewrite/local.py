@@ -82,7 +82,8 @@ class LocalGenerator:
     def poll(self) -> list[Completion]:
         if not self._ended:
             self._collect(self.engine.step())
-        return self._take_ended()
+        ended, self._ended = self._ended, []
+        return ended
 
     def abort(self, keys: Iterable[Hashable]) -> None:
         gone = set(keys)
@@ -104,10 +105,6 @@ class LocalGenerator:
             for output in outputs
             if output["finished"]
         )
-
-    def _take_ended(self) -> list[Completion]:
-        ended, self._ended = self._ended, []
-        return ended
 
     def _tokens(self, request: ChatRequest) -> list[int]:
         encode = self.prompts.raw_tokens if request.raw else self.prompts.tokens

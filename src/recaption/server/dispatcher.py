@@ -100,15 +100,9 @@ class Dispatcher:
         self._abort(unwanted)
 
     def _step(self) -> None:
-        engine, deadline = self._model.engine, time.monotonic() + _ADMISSION_SECONDS
+        engine = self._model.engine
         self._is_busy = False
-        for _ in engine.scheduler.openings():
-            if (item := self._turns.next()) is None:
-                break
-            self._is_busy = True
-            self._start(item)
-            if time.monotonic() > deadline:
-                break
+        self._admit()
         self._collect_captions()
         self._send_news()
         self._metrics.read_engine(engine.scheduler, self._turns.unstarted)
@@ -125,9 +119,21 @@ class Dispatcher:
                     job, ApiError(408, "slow_reader", "the answer was not read as fast as it was made")
                 )
 
-    def _start(self, item: Item) -> None:
-        job, position = item
-        self._model.arrival = job.arrival
+    def _admit(self) -> None:
+        scheduler, deadline = self._model.engine.scheduler, time.monotonic() + _ADMISSION_SECONDS
+        for _ in scheduler.openings():
+            if (job := self._turns.next()) is None:
+                return
+            self._start(job)
+            if time.monotonic() > deadline:
+                return
+        # The batch is full, perhaps for hours. One item a step may take a larger request's place.
+        if (job := self._turns.next()) and scheduler.is_owed_place(job.number):
+            self._start(job)
+
+    def _start(self, job: Job[Any]) -> None:
+        item, self._is_busy = self._turns.take(job), True
+        position, self._model.starting = item.position, job
         if isinstance(job, SampleJob):
             self._model.sample(job, position)
         elif isinstance(job, RewriteJob):
@@ -138,10 +144,18 @@ class Dispatcher:
                     log_fault("a caption could not be made into a prompt", error)
                 detail = str(error) if isinstance(error, InputError) else "its prompt could not be made"
                 self._add_caption(Result(item, None, "error", detail))
-        self._model.arrival = None
+        self._model.starting = None
 
     def _collect_captions(self) -> None:
-        while results := self._rewriter.poll():
+        while True:
+            try:
+                results = self._rewriter.poll()
+            except Exception as error:  # A check, or a retry's prompt: the engine has no part in either.
+                log_fault("an answer could not be checked or retried", error)
+                self._model.fail_polled("its answer could not be checked or retried")
+                continue
+            if not results and not self._model.has_ended:
+                return
             for result in results:
                 self._add_caption(result)
 

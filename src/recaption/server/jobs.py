@@ -1,6 +1,7 @@
 """A request's items on their way to the engine's thread, and what comes of them on the way back."""
 
 import asyncio
+import itertools
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
@@ -17,13 +18,14 @@ PAUSE_WEIGHT = 16_384
 MAX_UNREAD_EVENTS = 65_536
 """The items that are running go on. If they get this far ahead, the request fails."""
 _BATCH_EVENTS = 256
+_NUMBERS = itertools.count()
 
 
 class Job(Generic[Event]):
     """Each attribute has one writer, the event loop or the engine's thread, so none needs a lock."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.arrival = size, time.monotonic()
+        self.number, self.size, self.arrival = next(_NUMBERS), size, time.monotonic()
         self.started = 0
         self.running: set[int] = set()
         self.error: ApiError | None = None

@@ -19,7 +19,7 @@ class _Decoder(json.JSONDecoder):
     parse_object: Callable[..., Any]
 
     def __init__(self, max_values: int) -> None:
-        super().__init__(object_pairs_hook=_without_repeats)
+        super().__init__(object_pairs_hook=_without_repeats, parse_float=_number)
         self._max_values, self._values, self._depth = max_values, 0, 0
         array, mapping = self.parse_array, self.parse_object
         self.parse_array = lambda at, scan, *rest: array(at, self._counting(scan), *rest)
@@ -39,6 +39,12 @@ class _Decoder(json.JSONDecoder):
             return value
 
         return counted
+
+
+def _number(text: str) -> float:
+    """To JSON Schema 8.0 is an integer, and data frames write integers that way."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

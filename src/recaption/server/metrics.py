@@ -44,7 +44,7 @@ class Metrics:
         self._blocks_used = gauge("kv_blocks_used", "KV blocks that sequences hold")
         self._mirrored = {
             "cached_tokens": counter("prefix_hit_tokens", "Prompt tokens found in the prefix cache"),
-            "preemptions": counter("preemptions", "Sequences that gave up their KV blocks for lack of room"),
+            "preemptions": counter("preemptions", "Sequences that gave up their place and their KV blocks"),
             "passes": counter("forward_passes", "Forward passes"),
         }
         self._last = dict.fromkeys(self._mirrored, 0)

@@ -3,12 +3,14 @@
 import dataclasses
 import time
 from collections.abc import Hashable, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from recaption.engine import EngineArgs
 from recaption.engine.request import Output
 from recaption.rewrite import ChatRequest, Completion
 from recaption.rewrite.local import LocalGenerator
-from recaption.server.jobs import Item, SampleJob
+from recaption.server.jobs import Item, Job, SampleJob
 from recaption.server.metrics import Metrics
 
 
@@ -19,24 +21,29 @@ class SharedModel(LocalGenerator):
         super().__init__(args)
         # The first text that spells a control token copies the tokenizer, which holds up every thread.
         self.prompts.raw_tokens([("user", self.engine.tokenizer.eos_token or "")])
-        self.arrival: float | None = None
-        """When the item now being submitted arrived. None for a retry, whose first token is not timed."""
+        self.engine.scheduler.has_owners = True
+        self.starting: Job[Any] | None = None
+        """The job whose item is being submitted. None for a retry, whose first token is not timed."""
         self._metrics = metrics
         self._awaiting_token: dict[Hashable, float] = {}
+        self._owners: WeakKeyDictionary[Hashable, int] = WeakKeyDictionary()  # For as long as it is retried.
+        self._polled: Completion | None = None
 
     def submit(self, key: Hashable, request: ChatRequest) -> None:
+        if self.starting:
+            self._owners[key] = self.starting.number
         super().submit(key, request)
         if key in self._prompt_tokens:
-            self._count(key, self._prompt_tokens[key])
+            self._note_queued(key, self._owners[key])
 
     def sample(self, job: SampleJob, position: int) -> None:
         prompt, key = job.prompts[position // job.n], Item(job, position)
         self.engine.add_request(key, None, dataclasses.replace(job.params, sample=position % job.n), prompt)
-        self._count(key, len(prompt))
+        self._note_queued(key, job.number)
 
     def step(self) -> list[Output]:
-        """Return what the samples gained. What ended of the rewriter's is kept for `poll`."""
-        outputs, now = self.engine.step(), time.monotonic()
+        """Run one pass, and return what the samples gained. The rewriter's endings are kept for `poll`."""
+        outputs, now = self.engine.run_pass(), time.monotonic()
         self._metrics.generated_tokens.inc(len(outputs))
         for output in outputs:
             if (arrival := self._awaiting_token.pop(output["key"], None)) is not None:
@@ -44,15 +51,29 @@ class SharedModel(LocalGenerator):
         self._collect(output for output in outputs if not isinstance(output["key"], Item))
         return [output for output in outputs if isinstance(output["key"], Item)]
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._ended)
+
     def poll(self) -> list[Completion]:
-        return self._take_ended()
+        """One at a time, so that a fault in judging it is known to be its own."""
+        self._polled = self._ended.pop(0) if self._ended else None
+        return [self._polled] if self._polled else []
+
+    def fail_polled(self, detail: str) -> None:
+        """Report the last polled request again, as an error, which is neither checked nor retried."""
+        if self._polled is None or self._polled.finish_reason == "error":
+            raise RuntimeError("the rewriter fails whatever it is given")
+        self._ended.insert(0, Completion(self._polled.key, "", "error", detail=detail))
 
     def abort(self, keys: Iterable[Hashable]) -> None:
         super().abort(keys := list(keys))
         for key in keys:
             self._awaiting_token.pop(key, None)
 
-    def _count(self, key: Hashable, prompt_tokens: int) -> None:
-        self._metrics.prompt_tokens.inc(prompt_tokens)
-        if self.arrival is not None:
-            self._awaiting_token[key] = self.arrival
+    def _note_queued(self, key: Hashable, owner: int) -> None:
+        sequence = self.engine.scheduler.waiting[-1]  # Each of these requests starts as one sequence.
+        sequence.owner = owner
+        self._metrics.prompt_tokens.inc(len(sequence.tokens))
+        if self.starting:
+            self._awaiting_token[key] = self.starting.arrival

@@ -25,6 +25,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("chat_template", "chat_template_kwargs", "continue_final_message", "documents"), _OFF),
     **dict.fromkeys(("use_beam_search", "min_tokens", "include_stop_str_in_output"), _OFF),
     **dict.fromkeys(("truncate_prompt_tokens", "logits_processors", "echo", "max_new_tokens"), _OFF),
+    **dict.fromkeys(("max_completion_tokens", "stop_sequences", "no_repeat_ngram_size"), _OFF),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("num_beams", "length_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("prompt_logprobs", "prompt_embeds", "add_special_tokens", "top_logprobs"), ()),
