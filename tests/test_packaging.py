@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,18 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-def built_wheel(folder):
-    subprocess.run(
-        [sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True
-    )  # By way of the sdist.
+def built_wheel(folder, *options):
+    """By way of the sdist."""
+    subprocess.run([sys.executable, "-m", "build", *options, "--outdir", folder, ROOT], check=True)
     return next(folder.glob("*.whl"))
+
+
+def test_a_wheel_holds_the_page_and_the_recipes(tmp_path):
+    source = ROOT / "src"
+    needed = [*source.glob("recaption/server/static/*"), *source.glob("recaption/rewrite/recipes/*.toml")]
+    assert {path.suffix for path in needed} >= {".html", ".toml"}
+    with zipfile.ZipFile(built_wheel(tmp_path, "--no-isolation", "-Cwheel.cmake=false")) as wheel:
+        assert {path.relative_to(source).as_posix() for path in needed} <= set(wheel.namelist())
 
 
 @pytest.mark.slow
