@@ -46,6 +46,20 @@ def reason(*args, **options):
         "**A dog runs.**",
         '"Caption: A dog runs."',
         "```text\nA dog runs.\n```",
+        "Sure thing! A dog runs.",
+        "Sure, I can help with that! Here's my attempt:\nA dog runs.",
+        "Here is a summary of the image in one sentence.\n\nA dog runs.",
+        "One-sentence summary: A dog runs.",
+        "Summary (3 words): A dog runs.",
+        "assistant\n\nCaption: Summary: A dog runs.",
+        "[THINK]A dog?[/THINK]<answer>A dog runs.</answer>",
+        "* A dog runs.",
+        '"A dog runs.',
+        '"A dog runs." (3 words)',
+        "A dog runs (3 words).",
+        "A dog runs.\n\n[Word count: 3]",
+        "\ufeff\u200bA dog runs.\x00",
+        "A <s>dog runs.",
     ],
 )
 def test_wrapping_is_taken_off(answer):
@@ -63,6 +77,11 @@ def test_wrapping_is_taken_off(answer):
         "A sign reads: Caption: none.",
         "OK, a sign says, is the way out.",
         "A 3 < 4 > 2 poster.",
+        "Description: a dog.\nColour: brown.",
+        "* Dog\n* Beach",
+        "```sh\nls\n```\nor\n```sh\ndir\n```",
+        '"Abbey Road" is a 12" record.',
+        "(3 words)",
     ],
 )
 def test_cleaning_leaves_the_answer_itself(text):
@@ -109,7 +128,21 @@ def test_only_the_tokens_that_end_a_source_go():
         ("A brown dog runs, a brown dog with wet fur, near a brown dog.", "loop"),
         ('A brown dog runs along a beach marked "no swimming".', "invented"),
         ("A violinist performs inside a crowded cathedral.", "unrelated"),
-        ("...", "unrelated"),
+        ("?", "unrelated"),
+        ("A brown dog runs along a beach...", "cut_off"),
+        ("A brown dog runs along a beach, with.", "cut_off"),
+        ("A brown dog runs along a beach while.", "cut_off"),
+        ("A brown dog runs (along a beach.", "cut_off"),
+        ('A brown dog runs along a beach near "Dover.', "cut_off"),
+        *((f"{mark}=A dog runs.", "formula") for mark in "\u200b\ufeff\x00"),
+        *((f"A brown dog{mark} runs.", "garbled") for mark in "\ufffd\x1b\u2028\r"),
+        ("A **brown dog** runs along a beach.", "garbled"),
+        ("A brown dog runs along a [location].", "garbled"),
+        ("I can't engage with a brown dog on a wet beach.", "refusal"),
+        ("I'm not going to describe a brown dog on a beach.", "refusal"),
+        ("I don't feel comfortable with a brown dog on a wet beach.", "refusal"),
+        ("The Dog of Dover at Malibu Beach", "invented"),
+        ("Three hundred waves break behind a brown dog.", "invented"),
         ("A brown dog runs along a beach in Malibu.", "invented"),
         ("Rex is a brown dog on a beach.", "invented"),
         ("A brown dog runs along a beach in 2019.", "invented"),
@@ -146,6 +179,18 @@ def test_each_fault_has_its_reason(answer, why):
         ('A card reads "ho ho ho ho".', "A card. It reads Ho Ho Ho Ho."),
         ("A poster shows the letter A.", "A poster. It shows the letter A."),
         ("Wet waves break behind a running dog.", DOG),
+        ("A Brown Dog Races Along A Beach.", DOG),
+        ("Children sit with mice.", "A child is sitting with a mouse."),
+        ("A lake is in Zu\u0308rich.", "A lake. It is in Zu\u0308rich."),
+        ("An Italian flag flies.", "The flag of Italy flies."),
+        ("Two hundred dogs run.", "200 dogs run."),
+        ("200 dogs run.", "Two hundred dogs run."),
+        ("A dog has a toy to play with.", "A dog has a toy. It is one to play with."),
+        ("A dog rests for a while.", "For a while a dog rests."),
+        ("A file is named caf\ufffd.", "A file. It is named caf\ufffd."),
+        ("Ein Schild sagt „Halt! Stop“, z. B. hier.", "Ein Schild. Es sagt „Halt! Stop“, z. B. hier."),
+        ("개가 해변을 달린다.", "갈색 개는 해변에서 달리고 있다."),
+        ("3只狗在跑。", "三只狗在跑。"),
         ("一只湿漉漉的棕色狗在海滩上奔跑，身后有海浪。", CHINESE),  # noqa: RUF001
         ("濡れた茶色の犬が砂浜を走っています。", JAPANESE),
         ("สุนัขสีน้ำตาลขนเปียกวิ่งไปตามชายหาด", THAI),
@@ -162,6 +207,7 @@ def test_true_captions_pass(answer, source):
     ("answer", "source", "why"),
     [
         (CHINESE, CHINESE, "many_sentences"),
+        ("A dog\x00 runs.", "A dog\x00 runs.", "garbled"),
         (HINDI, HINDI, "many_sentences"),
         ("两位音乐家正于教堂里演奏小提琴。", CHINESE, "unrelated"),
         ("一只狗在海滩海滩海滩海滩上。", CHINESE, "loop"),
@@ -195,6 +241,8 @@ def test_a_one_off_prompt_is_checked_for_empty_cut_off_and_looping_text_only():
     recipe = prompt_recipe("Translate this into five lines of French verse.")
     free = "- I'm sorry, Paris.\nTranslate this into five lines of French verse. " + DOG
     assert verdict(free, recipe=recipe) == free
+    table = f"| a | b |\n|{'-' * 20}|---|\n| 1 | \ufffd |"
+    assert verdict(table, recipe=recipe) == table
     assert reason(" ", recipe=recipe) == "empty"
     assert reason("Un chien", recipe=recipe, finish="length") == "cut_off"
     assert reason("Un chien court sur la plage. " * 2, recipe=recipe) == "loop"
@@ -215,6 +263,7 @@ PAIRS = [{"question": "What runs?", "answer": "A dog."}, {"question": "Where?", 
     [
         "Q: What runs?\nA: A dog.\nQ: Where?\nA: On a beach.",
         "Two pairs:\n1. **Question:** What runs?\n**Answer:** A dog.\n\n2. Q2: Where?\nA2: On a beach.",
+        "Q: What runs?\nA: A dog.\nQ: Where?\nA: On a beach.\n\nLet me know if you need more!",
         json.dumps(PAIRS),
         f"```json\n{json.dumps({'pairs': PAIRS}, indent=2)}\n```",
     ],
@@ -238,6 +287,12 @@ def test_pairs_are_parsed(answer):
 )
 def test_bad_pairs_are_rejected(answer, why):
     assert reason(answer, CLIP, load_recipe("qa")) == why
+
+
+def test_an_answer_may_repeat_its_question():
+    question, answer = "How is the fur of the brown dog?", "The fur of the brown dog is wet."
+    found = verdict(f"Q: {question}\nA: {answer}", CLIP, load_recipe("qa"))
+    assert found == [{"question": question, "answer": answer}]
 
 
 def test_stored_pairs_pass_as_json_and_as_its_text():

@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recaption.errors import InputError
-from recaption.rewrite import Message, load_recipe
+from recaption.rewrite import Completion, Message, load_recipe
 from recaption.rewrite.recipe_file import BUILT_IN, parse_recipe, prompt_recipe
 from tests.fakes import run_command
 
@@ -45,6 +47,8 @@ def test_a_one_off_instruction_is_sent_as_typed(pieces):
     [
         (USER, "version is missing"),
         (f"version = 2\n{USER}", "version is 2"),
+        (f'version = "1"\n{USER}', "reads `version = 1`"),
+        (f"version = 1\ndescription = 0\n{USER}", "description must be"),
         ("version = 1\n[prompt", "not valid TOML"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
         ("version = 1", "prompt.user"),
@@ -84,6 +88,10 @@ def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, encoding):
     assert load_recipe(path).digest != parse_recipe(text.replace("é", "e"), "r").digest
 
 
+def test_a_description_may_be_left_empty():
+    assert parse_recipe(f'description = ""\n{BASE}', "r").digest == parse_recipe(BASE, "r").digest
+
+
 def test_unknown_and_huge_recipes_are_refused(tmp_path):
     with pytest.raises(InputError, match="neither a file nor one of distill, fuse, qa"):
         load_recipe("distil")
@@ -107,6 +115,30 @@ def test_the_examples_shown_obey_the_budget(max_words):
     lengths = [len(message.content.split()) for message in messages if message.role == "assistant"]
     assert all(min(max_words, 30) / 2 <= length <= max_words for length in lengths)
     assert f"{max_words} words" in messages[0].content
+
+
+@pytest.mark.parametrize("recipe", [load_recipe("fuse"), prompt_recipe("Say it.")], ids=["fuse", "prompt"])
+def test_a_budget_that_the_recipe_lacks_is_told_to_the_model_and_given_room(recipe):
+    values = {field.name: "X" for field in recipe.fields}
+    limited = recipe.with_options(max_words=200)
+    assert "at most" not in recipe.messages(values)[0].content
+    assert limited.messages(values)[0].content.endswith("Use at most 200 words.")
+    assert limited.request(values, 1).max_new_tokens == 400
+    assert recipe.with_options(max_words=200, max_new_tokens=50).request(values, 1).max_new_tokens == 50
+    assert recipe.with_options(**limited.options).request(values, 1) == limited.request(values, 1)
+
+
+def test_a_recipe_with_its_own_budget_is_sent_as_written():
+    recipe = parse_recipe(BASE + "[checks]\nmax_words = 200\n[sampling]\nmax_new_tokens = 50", "r")
+    request = recipe.request({"caption": "X"}, 1)
+    assert (request.messages, request.max_new_tokens) == ((Message("user", "Say: X"),), 50)
+
+
+def test_the_recipe_in_the_docs_accepts_its_own_example():
+    page = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8")
+    recipe = parse_recipe(page.split("```toml\n")[1].split("```")[0], "docs")
+    [(values, [answer])] = recipe.examples
+    assert recipe.accept(Completion("k", answer, "stop"), values) == answer
 
 
 def test_the_command_lists_recipes_and_prints_one_that_loads(tmp_path):

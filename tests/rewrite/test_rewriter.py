@@ -169,3 +169,30 @@ def test_aborting_one_key_spares_another_with_the_same_caption():
     rewriter.abort(["a", "c", "d"])
     assert (rewriter.in_flight, len(generator.queue)) == (1, 1)
     assert texts(rewriter.poll()) == {"b": rewritten("A dog")}
+
+
+@pytest.mark.parametrize("aborted", [[], ["SHY"], ["dog"]])
+def test_an_exception_in_a_poll_loses_no_caption(monkeypatch, aborted):
+    def refuse(key, request):
+        raise ConnectionError
+
+    rewriter = Rewriter(generator := FakeGenerator())
+    for caption in ("dog", "SHY"):
+        rewriter.submit(caption, caption)
+    with monkeypatch.context() as patch:
+        patch.setattr(generator, "submit", refuse)
+        with pytest.raises(ConnectionError):
+            rewriter.poll()
+    rewriter.abort(aborted)
+    attempts = {result.key: result.attempts for _ in range(5) for result in rewriter.poll()}
+    assert attempts == {key: count for key, count in {"dog": 1, "SHY": 2}.items() if key not in aborted}
+    assert rewriter.in_flight == 0
+
+
+def test_changing_a_parsed_value_changes_no_other_result():
+    clip = {"dense_caption": "A dog runs.", "background_caption": "Sand.", "main_object_caption": "Fur."}
+    rewriter = Rewriter(FakeGenerator(), recipe="qa")
+    for result in [*rewriter.rewrite([clip, clip])]:
+        assert result.value.pop()["question"] == "What is in it?"
+    [later] = rewriter.rewrite([clip])
+    assert later.value == json.loads(later.text)

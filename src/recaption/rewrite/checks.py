@@ -10,17 +10,23 @@ from typing import NamedTuple
 from recaption.rewrite.budget import Budget
 from recaption.rewrite.fixed_text import FixedText
 from recaption.rewrite.grounding import FUNCTION_WORDS, Source
-from recaption.rewrite.text import is_unspaced, outside_quotes, sentences, terms
+from recaption.rewrite.text import is_quoting, is_unspaced, outside_quotes, sentences, terms
 
 _FORMULA_STARTS = tuple("=+-@\t\r\uff1d\uff0b\uff0d\uff20")
 _DANGLING = re.compile(
-    r"(?:[,;:(]|(?<![\w-])(?:a|an|the|and|or|but|of|its|their|whose|featuring)\.?| with)\Z"
+    r"(?:[,;:(\u2026]|\.\.\.|(?<![\w-])(?:a|an|the|and|or|but|of|with|its|their|whose|featuring|including"
+    r"|(?<!\ba )while|whereas|because|although|than|amidst|such as)\.?)\Z"
 )
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)")
+_DAMAGE = re.compile(r"[\x80-\x9f\u2028\u2029\u202d\u202e\ufffd]")
+_MARKUP = re.compile(r"\*\*|\[[A-Za-z][\w ]{0,30}\]")
 _REFUSAL = re.compile(
-    r"\bI(?:'m| am) (?:\w+ )?(?:sorry|afraid|unable|not able)\b|\bI apologi[sz]e\b|\A(?:sorry|unfortunately),"
+    r"\bI(?:'m| am) (?:\w+ )?(?:sorry|afraid|unable|an AI|not (?:able|going to|allowed|comfortable))\b"
+    r"|\bI apologi[sz]e\b|\A(?:sorry|unfortunately|my apologies)(?:,| but\b)"
     r"|\bI (?:cannot|can not|can't|won't|will not|do not|don't|must|couldn't|could not) "
     r"(?:help|assist|provide|comply|fulfil+|create|generate|write|describe|see|view|do|have|summari[sz]e"
-    r"|rewrite|answer|decline|refuse|complete|process|access|be able|caption|identify)\b"
+    r"|rewrite|answer|decline|refuse|complete|process|access|be able|caption|identify|engage"
+    r"|feel comfortable|continue|discuss|produce|support|assume|determine|understand)\b"
     r"|\bas an? (?:AI|(?:large )?language model)(?= language|,| I\b| model| assistant)"
     r"|\bplease provide (?:the|a|an|more|me)\b|\bno (?:image|description|caption) (?:was |is )?provided\b"
     r"|\u6211(?:\u65e0\u6cd5|\u4e0d\u80fd)|\A\u5f88?\u62b1\u6b49|\A\u7533\u3057\u8a33",
@@ -44,30 +50,41 @@ class Checks:
     loop: bool = True
     refusal: bool = True
     formula: bool = True
+    garbled: bool = True
     copied_prompt: bool = True
     example_facts: bool = False
     min_overlap: float = 0.0
     names_and_numbers: bool = False
 
-    def failures(self, text: str, claims: str, source: Source | None, fixed: FixedText) -> Iterator[Failure]:
-        """`claims` is the part of the text that must come from the source, without which less is checked."""
-        known = source or Source("")
+    def failures(
+        self, texts: list[str], claims: str, source: Source | None, fixed: FixedText
+    ) -> Iterator[Failure]:
+        """`texts` is a caption, or the strings of a parsed answer.
+
+        `claims` is the part that must come from the source, without which less is checked.
+        """
+        text, known = "\n".join(texts), source or Source("")
         if self.refusal and (phrase := _refusal(text, known)):
             yield Failure("refusal", f"the model declined: {phrase!r}")
-        if self.loop and (phrase := _loop(text, known)):
-            yield Failure("loop", f"it keeps repeating {phrase[:60]!r}")
+        for part in texts if self.loop else ():  # An answer may begin by repeating its question.
+            if phrase := _loop(part, known):
+                yield Failure("loop", f"it keeps repeating {phrase[:60]!r}")
         if self.formula and text.startswith(_FORMULA_STARTS):
             yield Failure(
                 "formula", f"a spreadsheet would take its first character, {text[0]}, for a formula"
             )
+        if self.garbled and (mark := _foreign(_CONTROL, text, Source("")) or _foreign(_DAMAGE, text, known)):
+            yield Failure("garbled", f"it holds the character {mark!a}")
+        if self.garbled and self.one_sentence and (mark := _foreign(_MARKUP, text, known)):
+            yield Failure("garbled", f"it holds the markup {mark!r}")
         if self.copied_prompt and (phrase := fixed.copied_in(claims, known)):
             yield Failure("copied_prompt", f"{phrase!r} is from the instruction or an example")
         if source and self.example_facts and (facts := fixed.facts_foreign_to(source, terms(claims))):
             yield Failure("copied_prompt", f"{facts[0]!r} is from an example, and not in the source")
         if self.one_sentence and (count := len(sentences(text))) > 1:
             yield Failure("many_sentences", f"it has {count} sentences")
-        if self.one_sentence and (end := _DANGLING.search(text, max(0, len(text) - 12))):
-            yield Failure("cut_off", f"it ends in {end[0].strip()!r}")
+        if self.one_sentence and (end := _loose_end(text, known)):
+            yield Failure("cut_off", f"it ends in {end}")
         if self.one_sentence and self.loop and (phrase := _said_thrice(text)):
             yield Failure("loop", f"one sentence says {phrase!r} three times")
         if excess := self.budget.excess(text):
@@ -76,6 +93,21 @@ class Checks:
             yield Failure("unrelated", f"only {overlap:.0%} of its words are in the source")
         if source and self.names_and_numbers and (new := source.lacks(text)):
             yield Failure("invented", f"the source lacks {', '.join(map(repr, new[:5]))}")
+
+
+def _foreign(pattern: re.Pattern[str], text: str, source: Source) -> str | None:
+    return next((found for found in dict.fromkeys(pattern.findall(text)) if found not in source.text), None)
+
+
+def _loose_end(text: str, source: Source) -> str | None:
+    """An end that the source has too is a true one, as in "a toy to play with."."""
+    if end := _DANGLING.search(text, max(0, len(text) - 12)):
+        last_words = " ".join(text.rsplit(maxsplit=2)[-2:])
+        if not (last_words.endswith((".", "\u2026")) and last_words in source.text):
+            return repr(end[0])
+    if text.count("(") > text.count(")") and text not in source.text:
+        return "an open bracket"
+    return "an open quotation" if is_quoting(text) and text not in source.text else None
 
 
 def _refusal(text: str, source: Source) -> str | None:
@@ -87,7 +119,8 @@ def _refusal(text: str, source: Source) -> str | None:
 def _loop(text: str, source: Source) -> str | None:
     words = terms(text)
     for run in _CHARACTER_LOOP.finditer(text):
-        if run[0] not in source.text:
+        is_rule = "\n" in text and not run[1].strip("-=_:|")  # Under a heading, or in a table.
+        if not is_rule and run[0] not in source.text:
             return run[1]
     if len(set(zip(words, words[1:], words[2:], strict=False))) >= len(words) - 2:  # No three recur.
         return None

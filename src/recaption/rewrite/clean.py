@@ -5,20 +5,38 @@ import re
 _SPECIAL = (
     r"<[|\uff5c][^\s<>|\uff5c]{1,40}[|\uff5c]>|</?s>|<(?:unk|pad|bos|eos|(?:start|end)_of_turn)>|\[/?INST\]"
 )
-_SPECIAL_TOKENS = re.compile(rf" ?(?:{_SPECIAL})")
+_SPECIAL_TOKENS = re.compile(rf" (?:{_SPECIAL})(?!\w)|{_SPECIAL}")
 _LAST_SPECIAL_TOKEN = re.compile(rf"(?:{_SPECIAL})\Z")
-_THOUGHT_END = re.compile(r"</think(?:ing)?>")
-_THOUGHT_START = re.compile(r"<think(?:ing)?>")
+_THOUGHT_END = re.compile(r"</think(?:ing)?>|\[/THINK\]")
+_THOUGHT_START = re.compile(r"<think(?:ing)?>|\[THINK\]")
+_BLANK = "".join(map(chr, [*range(0x21), 0x7F, 0xAD, *range(0x200B, 0x2010), 0x2060, 0xFEFF]))
 _ANSWER_WORD = r"(?:caption|summary|sentence|description|answer|rewrite|version|output|result|response|pairs)"
-_LABEL_WORD = r"(?:the|a|my|new|final|short|shorter|concise|image|rewritten|revised|merged|fused|one|single)"
+_LABEL_WORD = (
+    r"(?:the|a|my|new|final|short|shorter|concise|image|rewritten|revised|merged|fused|combined|summarized"
+    r"|in|one|single|plain|sentence)"
+)
+_ASSENT = r"(?:sure(?: thing)?|certainly|of course|okay|absolutely)"
+_HERE_IS = rf"(?:here(?: is| are|['\u2019]s)|below is)\b[^:\n]{{0,80}}?\b(?:{_ANSWER_WORD}|attempt)s?\b"
 _PREAMBLE = re.compile(
-    r"(?:(?:sure|certainly|of course|okay|ok|absolutely)(?:[,!.]|(?=:))\s*)?[*#\s]*"
-    rf"(?:(?:here(?: is| are|['\u2019]s)|below is)\b[^:\n]{{0,80}}?\b{_ANSWER_WORD}s?\b[^:\n]{{0,80}}"
-    rf"|here (?:it is|you go)|(?:{_LABEL_WORD}[ -]){{0,3}}{_ANSWER_WORD}(?: is)?)\**:\**\s*"
-    r"|(?:sure|certainly|of course|okay|absolutely)[!:]\s+",
+    rf"(?:(?:{_ASSENT}|ok)(?:[,!.]|(?=:))\s*)?[*#\s]{{0,20}}"
+    rf"(?:{_HERE_IS}[^:\n]{{0,80}}|here (?:it is|you go))\**:\**\s*"
+    rf"|{_HERE_IS}[^:.\n]{{0,80}}\.\n\n\s*"
+    rf"|{_ASSENT}(?:[!:]\s+|, (?=(?:an?|the|I) ))"
+    r"|I(?: can|['\u2019]d be happy to| would be happy to) help(?: you)?(?: with that)?[.!]\s+"
+    r"|(?:the|this) (?:image|description|scene) can be summari[sz]ed[^:.\n]{0,40}:\s*"
+    r"|assistant(?::|\n)\s*|in summary, ",
     re.IGNORECASE,
 )
-_FENCED = re.compile(r"```\w*\n(.*?)\n?```", re.DOTALL)
+_LABEL = re.compile(
+    rf"(?:(?:{_ASSENT}|ok)[,!.]\s*)?[*#\s]{{0,20}}(?:{_LABEL_WORD}[ -]){{0,4}}(?:{_ANSWER_WORD}|summarized)"
+    r"(?: is| \(\d+ words\))?\**:\**\s*",
+    re.IGNORECASE,
+)
+_LABELLED_LINE = re.compile(r"\n[*# ]{0,8}\w[\w ]{0,30}\**:")
+_BULLET = re.compile(r"(?:[*>\u2022]|#{1,6}) (?=[A-Z][^\n]*\Z)")
+_WORD_COUNT = re.compile(r"(?<=\s)[(\[](?:\d+ words|word count: \d+)[)\]](?=\.?\Z)", re.IGNORECASE)
+_FENCED = re.compile(r"```\w*\n((?:(?!```).)*)```|<(answer|caption|summary)>([^<]*)</\2>", re.DOTALL)
+_MOST_LAYERS = 8
 _WRAPPERS = ('""', "''", "\u201c\u201d", "\u2018\u2019", "\u00ab\u00bb", "\u300c\u300d", "``", "**")
 
 
@@ -34,20 +52,43 @@ def clean_source(text: str) -> str:
 
 def clean_answer(text: str) -> str:
     text = _THOUGHT_START.split(_THOUGHT_END.split(text)[-1])[0]
-    text = _unwrap(_SPECIAL_TOKENS.sub("", text).strip())
-    if preamble := _PREAMBLE.match(text):
-        text = _unwrap(text[preamble.end() :])
+    text = _SPECIAL_TOKENS.sub("", text)
+    for _ in range(_MOST_LAYERS):
+        if (inner := _unwrap(_without_word_count(_without_preamble(text.strip().strip(_BLANK))))) == text:
+            break
+        text = inner
     return text
+
+
+def _without_preamble(text: str) -> str:
+    if preamble := _PREAMBLE.match(text) or _BULLET.match(text):
+        return text[preamble.end() :]
+    if not (label := _LABEL.match(text)):
+        return text
+    # The first of several labelled lines belongs to the answer, as in "Summary: ...", then "Tags: ...".
+    is_first_of_several = "\n" not in label[0] and _LABELLED_LINE.search(text)
+    return text if is_first_of_several else text[label.end() :]
+
+
+def _without_word_count(text: str) -> str:
+    if not (note := _WORD_COUNT.search(text, max(0, len(text) - 24))):
+        return text
+    body = text[: note.start()].rstrip()
+    return body if body.endswith(".") else body + text[note.end() :]
 
 
 def _unwrap(text: str) -> str:
     if fenced := _FENCED.fullmatch(text):
-        return fenced[1].strip()
+        return (fenced[1] or fenced[3] or "").strip()
+    # An answer that was ended after its first sentence never closed its wrapping quote.
+    is_unclosed = text.startswith('"') and text.endswith(".") and text.count('"') % 2
+    if is_unclosed and not _closes_early(text[1:], '"', '"'):
+        return text[1:]
     for opening, closing in map(tuple, _WRAPPERS):
         body, stop = (text[:-1], ".") if text.endswith(closing + ".") else (text, "")
         if len(body) > 1 and body[0] == opening and body[-1] == closing:
             inner = body.strip("*") if opening == "*" else body[1:-1].strip()
-            if not _closes_early(inner, opening, closing):
+            if not ("`" in inner if opening == "`" else _closes_early(inner, opening, closing)):
                 return inner + ("" if inner.endswith((".", "!", "?")) else stop)
     return text
 

@@ -1,6 +1,8 @@
 """How far a caption rests on its source: shared words, names and numbers. The word lists are English."""
 
+import itertools
 import re
+import unicodedata
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
@@ -27,16 +29,31 @@ _IMPLIED_NUMBERS = (
     | {word: value for value, word in enumerate(_ORDINALS.split(), 1)}
     | {"trio": 3, "triple": 3, "quartet": 4}
 )
-_SPELLED = re.compile(rf"\b(?:({_TENS.replace(' ', '|')})[- ])?({'|'.join(_IMPLIED_NUMBERS)})\b")
+_SPELLED = re.compile(
+    rf"\b(?:({_TENS.replace(' ', '|')})[- ])?({'|'.join(_IMPLIED_NUMBERS)})\b(?: (hundred|thousand)\b)?"
+)
+_HAN_NUMERALS = dict(
+    zip("\u4e00\u4e8c\u4e09\u56db\u4e94\u516d\u4e03\u516b\u4e5d\u5341", range(1, 11), strict=True)
+)
 _DIGITS = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)|\d+(?:\.\d+)?")
 _WORD = re.compile(r"[^\W_]+")
 _ENDING = re.compile(r"(?<=\w{3})(?:ies|ing|ed|es|ly|s|e|y)$")
 _STEM_LETTERS = 5
 # A sentence's first word has a capital anyway. Before these, it is its whole subject.
 _AFTER_A_NAME = re.compile(
-    r"['\u2019]s\b| (?:is|was|has|stands|sits|poses|holds|walks|smiles|wears|speaks)\b"
+    r"['\u2019]s\b| (?:is|was|has|stands|sits|poses|holds|walks|smiles|wears|speaks"
+    r"|rides|plays|performs|sings)\b"
 )
-_NO_NAMES = FUNCTION_WORDS | word_set("someone something here sunlight water light snow text food tv")
+_NO_NAMES = FUNCTION_WORDS | word_set(
+    """someone something everyone everything nobody nothing here how why sunlight water light snow text food
+    tv grass graffiti smoke fog traffic music"""
+)
+_IRREGULAR = """man:men woman:women child:children person:people foot:feet tooth:teeth mouse:mice goose:geese
+    leaf:leaves knife:knives shelf:shelves wolf:wolves lies:lying sits:seated holds:held"""
+_OTHER_FORM = {
+    form: other for pair in _IRREGULAR.split() for form, other in itertools.permutations(pair.split(":"))
+}
+_NATIONALITY = re.compile(r"(\w{4,}?)(?:ian|an|ese|ish)")
 
 
 def stem(term: str) -> str:
@@ -81,13 +98,17 @@ class Source:
         found = []
         for before, term, after in zip(["", *words], words, [*words[1:], ""], strict=False):
             if is_unspaced(term):
-                found.append(self.says([before, term]) or self.says([term, after]))
+                is_alone = not (is_unspaced(before) or is_unspaced(after))
+                found.append(
+                    self.says([term]) if is_alone else self.says([before, term]) or self.says([term, after])
+                )
             elif term not in FUNCTION_WORDS:
-                found.append(self.has(term))
+                found.append(self.has(term) or self._has_other_form(term))
         return sum(found) / len(found) if found else float(bool(words) and self.says(words))
 
     def lacks(self, caption: str) -> list[str]:
         """The caption's names, numbers and quotations that are not here."""
+        caption = unicodedata.normalize("NFC", caption)  # A separate accent would split its word.
         names = [name for name in _names(caption) if not all(map(self._has_name, terms(name)))]
         numbers = [
             spelling for spelling, value in _stated_numbers(fold(caption)) if value not in self._numbers
@@ -95,9 +116,22 @@ class Source:
         quoted = [text for text in quotations(caption) if not all(map(self._has_name, terms(text)))]
         return list(dict.fromkeys(names + numbers + quoted))
 
+    def _has_other_form(self, term: str) -> bool:
+        if not term.isascii():  # Most languages inflect a word's end, and Korean adds particles to it.
+            is_hangul = "\uac00" <= term[0] <= "\ud7a3"
+            return (is_hangul or len(term) > 3) and (term[:-1] or term)[
+                : 2 if is_hangul else 4
+            ] in self._folded
+        if term in _OTHER_FORM:
+            return _OTHER_FORM[term] in self._vocabulary
+        root = stem(term)  # "Sitting" doubles the last letter of "sit".
+        return self.has(root[:-1]) if root[-2:] == root[-1] * 2 else f" {root}{root[-1]}ing" in self._folded
+
     def _has_name(self, term: str) -> bool:
-        # Web text runs names together, as in a file name or a hashtag; and U.S. is US.
-        return self.has(term) or (len(term) > 3 and term in "".join(self.terms)) or self.says(list(term))
+        # Web text runs names together, as in a file name or a hashtag; U.S. is US; and Italy is Italian.
+        if self.has(term) or (len(term) > 3 and term in "".join(self.terms)) or self.says(list(term)):
+            return True
+        return bool((country := _NATIONALITY.fullmatch(term)) and f" {country[1]}" in self._joined)
 
     @cached_property
     def _joined(self) -> str:
@@ -114,13 +148,16 @@ class Source:
     @cached_property
     def _numbers(self) -> set[float]:
         found = {_value(digits) for digits in _DIGITS.findall(self._folded)}
-        for tens, word in _SPELLED.findall(self._folded):
-            found |= {_IMPLIED_NUMBERS[word], _IMPLIED_NUMBERS[word] + _IMPLIED_NUMBERS.get(tens, 0)}
+        for tens, word, scale in _SPELLED.findall(self._folded):
+            value = _IMPLIED_NUMBERS[word] + _IMPLIED_NUMBERS.get(tens, 0)
+            found |= {_IMPLIED_NUMBERS[word], value, value * _NUMBER_WORDS.get(scale, 1)}
+        if not self._folded.isascii():
+            found |= {value for numeral, value in _HAN_NUMERALS.items() if numeral in self._folded}
         return found
 
 
 def _names(caption: str) -> Iterator[str]:
-    for sentence in sentences(caption):
+    for sentence in itertools.filterfalse(_is_title_case, sentences(caption)):
         for index, word in enumerate(_WORD.finditer(sentence)):
             name = word[0]
             if name == name.lower() or len(name) < 2 or name.lower() in _NO_NAMES:
@@ -129,11 +166,20 @@ def _names(caption: str) -> Iterator[str]:
                 yield name
 
 
+def _is_title_case(sentence: str) -> bool:
+    """Then a capital marks no name. "Tom Cruise at the Louvre" is not: its small words have none."""
+    words = sentence.split()[1:]
+    return all(word in FUNCTION_WORDS or not word[0].islower() for word in words) and any(
+        word[0].isupper() and word.lower() in FUNCTION_WORDS for word in words
+    )
+
+
 def _stated_numbers(text: str) -> Iterator[tuple[str, float]]:
     for digits in _DIGITS.findall(text):
         yield digits, _value(digits)
     for spelled in _SPELLED.finditer(text):
         value = _NUMBER_WORDS.get(spelled[2], 0) + _NUMBER_WORDS.get(spelled[1], 0)
+        value *= _NUMBER_WORDS.get(spelled[3], 1)
         if value > 2 and spelled[2] in _NUMBER_WORDS:  # "A man and a woman" are two people.
             yield spelled[0], value
 

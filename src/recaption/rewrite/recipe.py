@@ -16,7 +16,7 @@ from recaption.rewrite.fixed_text import FixedText
 from recaption.rewrite.generator import ChatRequest, Completion, Message
 from recaption.rewrite.grounding import Source
 from recaption.rewrite.source import Field, read_fields
-from recaption.rewrite.values import check_value
+from recaption.rewrite.values import MAX_COUNT, check_value
 
 Output = str | list[Any] | dict[str, Any]
 OPTIONS = (
@@ -25,6 +25,8 @@ OPTIONS = (
 )
 # Each retry samples more freely than the last, and is steered towards a smaller share of the budget.
 _RETRY_WARMING, _RETRY_TIGHTENING, _TIGHTEST = 0.25, 0.2, 0.6
+_TOKENS_A_WORD = 2
+_BUDGET_INSTRUCTION = "Use at most {max_words} words."
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Recipe:
     id_keys: tuple[str, ...]
     sampling: Sampling
     checks: Checks
+    has_own_budget: bool = False
     built_in: bool = False
     seed: int = 0
     checked: bool = True
@@ -98,6 +101,9 @@ class Recipe:
         tokenizer = given.get("caption_tokenizer", budget.tokenizer)
         if given.keys() & {"max_words", "max_caption_tokens"}:
             budget = Budget(given.get("max_words"), given.get("max_caption_tokens"))
+            if "max_new_tokens" not in given:  # Or an answer within the budget would be cut off.
+                needed = min(_TOKENS_A_WORD * (budget.words_to_ask_for or 0), MAX_COUNT)
+                sampling = replace(sampling, max_new_tokens=max(sampling.max_new_tokens, needed))
         if budget.max_tokens:
             budget = replace(budget, tokenizer=tokenizer or DEFAULT_CAPTION_TOKENIZER)
         elif "caption_tokenizer" in given:
@@ -119,7 +125,7 @@ class Recipe:
         if self.raw:
             pieces = template.pieces(self.user, values)
             return tuple(Message("user" if is_value else "system", text) for text, is_value in pieces if text)
-        system = (Message("system", template.fill(self.system, values)),) if self.system else ()
+        system = (Message("system", template.fill(self._system, values)),) if self._system else ()
         return (*system, *self._worked_examples, Message("user", template.fill(self.user, values)))
 
     def request(self, values: Mapping[str, str], attempt: int) -> ChatRequest:
@@ -175,10 +181,8 @@ class Recipe:
         except ValueError as error:
             return Failure("malformed", str(error))
         source = Source("\n".join(values.values())) if values else None
-        text = "\n".join(structured.texts_in(output))
-        return (
-            next(self.checks.failures(text, claims, source, self._fixed_text), output) if checked else output
-        )
+        failures = self.checks.failures(structured.texts_in(output), claims, source, self._fixed_text)
+        return next(failures, output) if checked else output
 
     def _parse(self, text: str) -> tuple[Output, str]:
         """The value to store, and what it claims. A question claims little, and may echo an example's."""
@@ -187,6 +191,12 @@ class Recipe:
             return pairs, "\n".join(pair["answer"] for pair in pairs)
         output = structured.parse_json(text) if self.answer == "json" else text
         return output, "\n".join(structured.texts_in(output))
+
+    @cached_property
+    def _system(self) -> str:
+        """A recipe that was written without a budget does not mention the one that an option gave it."""
+        is_untold = self.checks.budget and not self.has_own_budget and not self.raw
+        return " ".join(filter(None, (self.system, _BUDGET_INSTRUCTION if is_untold else None)))
 
     @cached_property
     def _variables(self) -> dict[str, str]:
@@ -205,7 +215,7 @@ class Recipe:
     @cached_property
     def _fixed_text(self) -> FixedText:
         blank = dict.fromkeys((each.name for each in self.fields), "") | self._variables
-        instruction = template.fill(f"{self.system or ''}\n{self.user}", blank)
+        instruction = template.fill(f"{self._system}\n{self.user}", blank)
         examples = (
             ("\n".join(values.values()), answer) for values, answers in self.examples for answer in answers
         )

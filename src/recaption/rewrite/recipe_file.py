@@ -53,7 +53,7 @@ def prompt_recipe(instruction: str) -> Recipe:
     """A one-off instruction, followed by a blank line and the caption."""
     user = template.escape(check_value("prompt", instruction)) + "\n\n{caption}"
     quoted = json.dumps(user, ensure_ascii=False).replace("\x7f", "\\u007f")
-    checks = "refusal = false\nformula = false\ncopied_prompt = false\n"
+    checks = "refusal = false\nformula = false\ngarbled = false\ncopied_prompt = false\n"
     return parse_recipe(f"version = {VERSION}\n\n[prompt]\nuser = {quoted}\n\n[checks]\n{checks}", "prompt")
 
 
@@ -89,7 +89,7 @@ def _build(content: dict[str, Any], name: str, text: str) -> Recipe:
     if "version" not in content:
         raise InputError(f"version is missing: start with `version = {VERSION}`")
     if content["version"] != VERSION or content["version"] is True:
-        raise InputError(f"version is {content['version']!r}, and this release reads {VERSION}")
+        raise InputError(f"version is {content['version']!r}, and this release reads `version = {VERSION}`")
     _require_keys(content, "", _TOP_KEYS)
     prompt = _table(content, "prompt", ("system", "user", "raw", "max_tokens"))
     checks = _table(content, "checks", _CHECK_KEYS)
@@ -103,11 +103,13 @@ def _build(content: dict[str, Any], name: str, text: str) -> Recipe:
         raise InputError("prompt.raw is the whole prompt: it takes no prompt.system and no examples")
     if checks.get("one_sentence") and output.get("format", "text") != "text":
         raise InputError('checks.one_sentence needs output.format = "text"')
-    named = _fields(content, prompt, has_budget=bool(budget["max_words"] or budget["max_caption_tokens"]))
+    has_budget = bool(budget["max_words"] or budget["max_caption_tokens"])
+    named = _fields(content, prompt, has_budget)
     if "max_tokens" in prompt and not any(each.shorten for each in named):
         raise InputError("prompt.max_tokens needs a field with shorten = true")
     examples = _examples(content.get("examples", []), named)
-    description = check_value("description", content.pop("description")) if "description" in content else ""
+    if (description := content.pop("description", "")) != "":
+        check_value("description", description)
     return Recipe(
         name=name,
         text=text,
@@ -125,7 +127,8 @@ def _build(content: dict[str, Any], name: str, text: str) -> Recipe:
         id_keys=data.get("id_keys", ()),
         sampling=Sampling(**sampling),
         checks=Checks(Budget(), **checks),
-    ).with_options(**budget)
+        has_own_budget=has_budget,
+    ).with_options(**budget, max_new_tokens=sampling.get("max_new_tokens"))
 
 
 def _fields(content: dict[str, Any], prompt: dict[str, Any], has_budget: bool) -> tuple[Field, ...]:

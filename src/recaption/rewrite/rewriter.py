@@ -1,9 +1,10 @@
 """`Rewriter`: keyed captions in, keyed results out."""
 
+import copy
 import hashlib
 import json
 import os
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -94,6 +95,7 @@ class Rewriter:
         )
         self._max_attempts: int = check_value("max_attempts", max_attempts)
         self._working: dict[bytes, _Work] = {}
+        self._ended: deque[Completion] = deque()
         self._ready: list[Result] = []
         self._remembered: OrderedDict[bytes, Result] = OrderedDict()
         self._in_flight = 0
@@ -153,21 +155,23 @@ class Rewriter:
             self._ready.append(Result(key, None, *values))
         elif (identity := _identify(recipe, values, attempt)) in self._remembered:
             self._remembered.move_to_end(identity)
-            self._ready.append(replace(self._remembered[identity], key=key))
+            self._ready.append(_for_key(self._remembered[identity], key))
         elif identity in self._working:
             self._working[identity].keys.append(key)
         else:
             prompted = shortened(recipe, values, self.load())
             work = _Work(identity, recipe, values, prompted, [key], attempt, attempt + self._max_attempts - 1)
-            self._ask(work)
+            self._ask(work, attempt)
             self._working[identity] = work
         self._in_flight += 1
 
     def poll(self) -> list[Result]:
         """Return the results that are ready, or else run the model one step and return what that ends."""
-        if self._working and not self._ready:
-            for completion in self.load().poll():
-                self._take(completion)
+        if self._working and not (self._ready or self._ended):
+            self._ended += self.load().poll()
+        while self._ended:  # One leaves only once it is taken, so that an exception loses none.
+            self._take(self._ended[0])
+            self._ended.popleft()
         results, self._ready = self._ready, []
         self._in_flight -= len(results)
         return results
@@ -182,22 +186,26 @@ class Rewriter:
         for work in unwanted:
             del self._working[work.identity]
         self._in_flight = len(self._ready) + sum(len(work.keys) for work in self._working.values())
-        if unwanted:
-            self.load().abort(unwanted)
+        ended = {completion.key for completion in self._ended}
+        dropped = ended.intersection(unwanted)
+        self._ended = deque(completion for completion in self._ended if completion.key not in dropped)
+        if running := [work for work in unwanted if work not in ended]:
+            self.load().abort(running)
 
-    def _ask(self, work: _Work) -> None:
-        self.load().submit(work, work.recipe.request(work.prompted, work.attempt))
+    def _ask(self, work: _Work, attempt: int) -> None:
+        self.load().submit(work, work.recipe.request(work.prompted, attempt))
+        work.attempt = attempt
 
     def _take(self, completion: Completion) -> None:
         work = completion.key
         assert isinstance(work, _Work)
-        work.prompt_tokens += completion.prompt_tokens
-        work.new_tokens += completion.new_tokens
         verdict = work.recipe.accept(completion, work.values)
         answered = completion.finish_reason in ("stop", "length")
-        if isinstance(verdict, Failure) and answered and work.attempt < work.last_attempt:
-            work.attempt += 1
-            self._ask(work)
+        if retry := isinstance(verdict, Failure) and answered and work.attempt < work.last_attempt:
+            self._ask(work, work.attempt + 1)
+        work.prompt_tokens += completion.prompt_tokens
+        work.new_tokens += completion.new_tokens
+        if retry:
             return
         if isinstance(verdict, Failure):
             result = Result(None, None, *verdict, last_text=completion.text.strip() if answered else None)
@@ -208,11 +216,16 @@ class Rewriter:
             result, attempts=work.attempt, prompt_tokens=work.prompt_tokens, new_tokens=work.new_tokens
         )
         del self._working[work.identity]
-        self._ready += (replace(result, key=key) for key in work.keys)
+        self._ready += (_for_key(result, key) for key in work.keys)
         if answered:  # An error may pass.
             self._remembered[work.identity] = result
             if len(self._remembered) > REMEMBERED_PROMPTS:
                 self._remembered.popitem(last=False)
+
+
+def _for_key(result: Result, key: Hashable) -> Result:
+    """Each caller gets a parsed value of its own, and may change it."""
+    return replace(result, key=key, value=copy.deepcopy(result.value))
 
 
 def _identify(recipe: Recipe, values: dict[str, str], attempt: int) -> bytes:

@@ -52,6 +52,8 @@ def _labelled_pairs(text: str) -> Iterator[tuple[str, str]]:
     is_question, texts = [bool(label) for label in parts[::2]], [part.strip() for part in parts[1::2]]
     if is_question != [True, False] * (len(texts) // 2):
         raise ValueError("its questions and answers do not alternate")
+    if texts:  # What follows a blank line there is the model's sign-off.
+        texts[-1] = texts[-1].partition("\n\n")[0].rstrip()
     return zip(texts[::2], texts[1::2], strict=True)
 
 

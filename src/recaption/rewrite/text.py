@@ -20,6 +20,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # An opening mark follows no letter or digit, which leaves apostrophes and inches alone.
 _QUOTED = re.compile(
     r"""(?<![A-Za-z0-9])(?:"[^"]{1,400}"|['\u2018](?:[^'\u2019]|(?<=\w)['\u2019](?=\w)){1,400}['\u2019](?!\w))"""
+    r"|\u201e[^\u201c\u201d]{1,400}[\u201c\u201d]"
     r"|\u201c[^\u201d]{1,400}\u201d|\u00ab[^\u00bb]{1,400}\u00bb|\u300c[^\u300d]{1,400}\u300d"
 )
 _OPEN_QUOTATION = re.compile(r'(?<![A-Za-z0-9.,!?])"|[\u201c\u00ab\u300c]')
@@ -40,7 +41,8 @@ def word_set(words: str) -> frozenset[str]:
 _ABBREVIATIONS = word_set(
     """mr mrs ms dr prof sr jr st ste mt ft pt gen col capt lt sgt rev hon pres gov sen rep ave blvd rd hwy
     dept univ inc ltd co corp bros no nos vs etc approx est ca cf fig vol ed pp oz lb lbs sq tel
-    jan feb mar apr jun jul aug sep sept oct nov dec"""
+    jan feb mar apr jun jul aug sep sept oct nov dec misc v z bzw nr str sra srta dra av mme mlle
+    \u0433 \u0443\u043b"""
 )
 _SENTENCE_OPENERS = word_set(
     "A An The It Its There This These Those They Their He She His Her In On At To Behind Above Below Two"

@@ -7,6 +7,7 @@ from recaption.errors import InputError
 from recaption.rewrite.text import has_lone_surrogate
 
 MAX_BEAMS = 64
+MAX_COUNT = 10**7
 _Rule = tuple[str, Callable[[Any], bool]]
 
 
@@ -47,9 +48,9 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("description", "system", "user", "raw", "prompt", "path", "field", "records"), _TEXT),
     **dict.fromkeys(("optional", "shorten", "checks", "one_sentence", "names_and_numbers"), _SWITCH),
     **dict.fromkeys(
-        ("loop", "refusal", "formula", "copied_prompt", "example_facts", "cover_source"), _SWITCH
+        ("loop", "refusal", "formula", "garbled", "copied_prompt", "example_facts", "cover_source"), _SWITCH
     ),
-    **dict.fromkeys(("max_words", "max_caption_tokens", "max_new_tokens", "max_tokens"), _count(10**7)),
+    **dict.fromkeys(("max_words", "max_caption_tokens", "max_new_tokens", "max_tokens"), _count(MAX_COUNT)),
     **_FRACTIONAL,
     "caption_tokenizer": _TEXT,
     "num_beams": _count(MAX_BEAMS),
