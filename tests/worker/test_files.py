@@ -98,7 +98,7 @@ class TestBackup:
 
     def test_it_stays_if_the_shard_does_not_read_back(self, folder, monkeypatch):
         original = folder.write(2).read_bytes()
-        monkeypatch.setattr(Sink, "finish", lambda self: None)
+        monkeypatch.setattr(Sink, "finish", lambda *args: [])
         assert folder.rewrite().code == 3
         assert (folder.path / "a.json.backup").read_bytes() == original
         monkeypatch.undo()

@@ -218,3 +218,23 @@ def test_files_of_two_formats_can_share_a_folder_and_a_field(folder):
     assert "several formats" in folder.rewrite().errors[0]
     assert folder.counts("--data_path", odd) == (1, 0, 0)
     assert "5 values went back" in folder.restore().out
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "code", "message"),
+    [
+        ("a.json", '[{"caption": "A dog"},]', 3, "a.json: "),
+        ("a.csv", "id,caption\n1,\n2,\n", 2, "the field 'caption' is empty in every row"),
+    ],
+)
+def test_damage_or_an_empty_column_is_not_blamed_on_the_default_field(folder, name, text, code, message):
+    (folder.path / name).write_text(text)
+    refused = folder.rewrite()
+    assert (refused.code, message in refused.errors[0]) == (code, True)
+
+
+def test_an_index_may_be_saved_as_windows_1252(folder):
+    folder.write(2)
+    index = folder.path / "index.json"
+    index.write_bytes('{"name": "café", "shardlist": [{"url": "a.tar", "nsamples": 2}]}'.encode("cp1252"))
+    assert folder.rewrite("--info_path", index).code == 0

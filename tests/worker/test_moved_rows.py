@@ -93,3 +93,13 @@ def test_rows_that_can_no_longer_be_told_apart_are_never_guessed_at(folder, move
         assert data.column("caption") == ["A dog", rewritten(LONG), rewritten(LONG)]
     else:
         assert (restored.code, data.column("caption")) == (0, [row["caption"] for row in rows])
+
+
+@pytest.mark.parametrize("witness", ["id", "language"])
+def test_a_failed_row_with_an_edited_source_gets_its_old_text_back_if_a_witness_is_its_alone(folder, witness):
+    rows = [{witness: row.get(witness, "en"), "caption": row["caption"]} for row in make_rows("Dog", "MUTE")]
+    data = Data(folder.path, "jsonl").write([rows[0], rows[1] | {FIELD: "Old"}])
+    folder.rewrite("--overwrite")
+    data.write([data.read()[0], rows[1] | {"caption": "A cat"}])
+    folder.restore()
+    assert data.column(FIELD) == [None, "Old" if witness == "id" else None]

@@ -37,7 +37,7 @@ class TestRange:
 
     def test_another_range_runs_and_commits_while_this_one_works(self, folder, monkeypatch):
         data = Data(folder.path, "jsonl").write(make_rows(12))
-        monkeypatch.setattr("recaption.worker.job.MAX_WAIT_SECONDS", 0)
+        monkeypatch.setattr("recaption.worker.waiting.MAX_WAIT_SECONDS", 0)
 
         def others(step):
             if step == 2:
@@ -51,7 +51,7 @@ class TestRange:
 
     def test_it_waits_for_anothers_commit_without_redoing_a_row(self, folder, monkeypatch):
         data, held = Data(folder.path, "jsonl").write(make_rows(4)), []
-        monkeypatch.setattr("recaption.worker.job.time.sleep", lambda _: held.pop().release())
+        monkeypatch.setattr("recaption.worker.waiting.time.sleep", lambda _: held.pop().release())
         hold = FakeGenerator(on_poll=lambda _: held.append(disk.lock(Shard(data.path).state / "lock")))
         done = folder.rewrite("--end", 2, generator=hold)
         assert (done.code, len(hold.requests), done_rows(data), held) == (0, 2, [0, 1], [])
@@ -68,6 +68,32 @@ class TestSaveDir:
     @pytest.fixture
     def out(self, tmp_path):
         return tmp_path / "out" / "deep"
+
+    @pytest.mark.parametrize("kind", ["jsonl", "txt"])
+    @pytest.mark.parametrize("link_is_input", [False, True])
+    def test_the_input_is_never_written_through_a_link(self, folder, out, kind, link_is_input):
+        out.mkdir(parents=True)
+        files, links = (out, folder.path) if link_is_input else (folder.path, out)
+        source = Data(files, kind).write(make_rows(1)).source
+        before = visible(files)
+        for name in before:
+            (links / name).symlink_to(files / name)
+        refused = folder.rewrite("--save_dir", out, "--caption_key", source, "--output_key", source)
+        assert (refused.code, "through a link" in refused.errors[0], visible(files)) == (3, True, before)
+
+    def test_a_caption_file_that_a_failed_row_lost_is_not_copied_again(self, folder, out):
+        Data(folder.path, "txt").write([row | {FIELD: "Old"} for row in make_rows("MUTE", "A dog")])
+        folder.rewrite("--save_dir", out, "--overwrite")
+        (out / "r001.txt").unlink()
+        assert folder.rewrite("--save_dir", out, "--overwrite").loads == 0
+        assert sorted(visible(out)) == ["r000.txt", f"r001.{FIELD}", "r001.txt"]
+
+    def test_it_is_not_listed_again_for_each_shard(self, folder, out, monkeypatch):
+        for stem in "abc":
+            Data(folder.path, "jsonl", stem).write(make_rows(1))
+        listed, listdir = [], os.listdir
+        monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+        assert (folder.rewrite("--save_dir", out).code, listed.count(out) <= 1) == (0, True)
 
     @pytest.mark.parametrize("kind", FORMATS)
     def test_ranges_share_it_and_the_input_is_left_alone(self, folder, out, kind):

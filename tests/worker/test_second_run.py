@@ -400,7 +400,7 @@ class TestOtherWriters:
             assert (folder.column(), len(folder.column(name="b.json"))) == ({}, 2)
             held.release()
 
-        monkeypatch.setattr("recaption.worker.job.time.sleep", release)
+        monkeypatch.setattr("recaption.worker.waiting.time.sleep", release)
         done = folder.rewrite()
         assert (done.code, folder.counts()) == (0, (4, 0, 0))
         assert "waiting for a.json" in done.err
@@ -409,7 +409,7 @@ class TestOtherWriters:
         folder.write(2)
         folder.write(2, "b.json")
         held, pauses = disk.lock(Shard(folder.path / "a.json").target_state / "lock"), []
-        monkeypatch.setattr("recaption.worker.job.time.sleep", pauses.append)
+        monkeypatch.setattr("recaption.worker.waiting.time.sleep", pauses.append)
         left = folder.rewrite()
         held.release()
         assert (left.code, folder.counts(), 600 <= sum(pauses) <= 605) == (75, (2, 0, 2), True)

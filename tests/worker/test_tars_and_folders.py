@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from recaption.shards import tar_content, text_batch
+from recaption.shards import disk, tar_content, text_batch
 from tests.data_sets import Data, make_rows, visible
 from tests.fakes import FIELD, SOURCE, Crash, rewritten
 from tests.tars import make_tar
@@ -78,6 +78,36 @@ class TestTars:
         assert folder.rewrite("--info_path", index, "--gpu_id", 0).code == 0
         assert len(folder.column(name="b.json")) == 2
 
+    @pytest.mark.parametrize("place", [".", "out"])
+    def test_our_field_is_a_source_in_every_shard_also_if_only_some_had_a_json(self, folder, place):
+        for stem in "ab":
+            Data(folder.path, "tar", stem).write(make_rows(2))
+        (folder.path / "b.json").write_text('{"r000": {"score": 1}}')
+        folder.rewrite()
+        flags = () if place == "." else ("--save_dir", folder.path / place)
+        assert folder.rewrite(*flags, "--caption_key", FIELD, "--output_key", "again").code == 0
+        for each in (Data(folder.path / place, "tar", stem) for stem in "ab"):
+            assert each.column("again") == list(map(rewritten, each.column(FIELD)))
+
+    @pytest.mark.parametrize("order", ["ab", "ba"])
+    def test_the_json_that_we_made_goes_with_its_last_field(self, folder, order):
+        Data(folder.path, "tar").write(make_rows("A dog", "MUTE"))
+        for field in "ab":
+            folder.rewrite("--output_key", field)
+        for field in order:
+            assert (folder.path / "a.json").exists()
+            folder.restore("--output_key", field)
+        assert list(visible(folder.path)) == ["a.tar"]
+
+    def test_a_json_in_windows_1252_stays_so(self, folder):
+        Data(folder.path, "tar").write(make_rows("A dog in Łódź"))
+        path = folder.path / "a.json"
+        path.write_bytes(before := '{"r000": {"place": "A café"}}'.encode("cp1252"))
+        assert folder.rewrite().code == 0
+        row = {"place": "A café", FIELD: rewritten("A dog in Łódź")}
+        assert json.loads(path.read_text("cp1252")) == {"r000": row}
+        assert (folder.restore().code, path.read_bytes()) == (0, before)
+
     def test_a_member_cannot_be_the_output(self, folder):
         Data(folder.path, "tar").write(make_rows(1))
         assert "never written" in folder.rewrite("--caption_key", "txt", "--output_key", "txt").errors[0]
@@ -96,6 +126,36 @@ class TestCaptionFiles:
         assert (folder.path / f"r001.{ending}").read_text("utf-8") == rewritten("Dog 1 by a café") + "\n"
         assert len(folder.rewrite("--output_key", "other").generator.requests) == 2
         assert folder.counts() == (4, 0, 0)
+
+    def test_nor_are_the_files_of_a_field_that_began_while_we_waited(self, folder, monkeypatch):
+        Data(folder.path, "txt").write(make_rows(1))
+        held = disk.lock(folder.path / ".recaption" / "shards" / ".txt" / "lock")
+
+        def let_another_go_first(seconds):
+            held.release()
+            folder.rewrite("--output_key", "short.txt")
+
+        monkeypatch.setattr("recaption.worker.waiting.time.sleep", let_another_go_first)
+        assert folder.rewrite("--output_key", "long.txt").code == 0
+        assert sorted(visible(folder.path)) == ["r000.long.txt", "r000.short.txt", "r000.txt"]
+
+    def test_nor_are_those_that_a_killed_worker_had_yet_to_move(self, folder, monkeypatch):
+        Data(folder.path, "txt").write(make_rows(2))
+        folder.rewrite()
+        monkeypatch.setattr(text_batch, "move_out", lambda state, folder: None)
+        folder.rewrite("--output_key", "short.txt")
+        assert folder.counts("--output_key", FIELD) == (2, 0, 0)
+
+    def test_a_folder_with_no_usable_source_is_no_success(self, folder):
+        (folder.path / "1.txt").write_bytes(b"A dog runs on a \0 beach")
+        assert "1.txt: it is not text" in folder.rewrite().errors[0]
+        assert "no file has the ending '.text'" in folder.rewrite("--caption_key", "text").errors[0]
+
+    def test_a_caption_named_like_a_notice_is_a_row_of_the_copy_too(self, folder, tmp_path):
+        for name in ("license.txt", "license.jpg", "README.txt", "README.html.md"):
+            (folder.path / name).write_text("A card")
+        assert folder.rewrite("--save_dir", tmp_path / "out").code == 0
+        assert sorted(visible(tmp_path / "out")) == [f"license.{FIELD}", "license.jpg", "license.txt"]
 
     def test_a_skip_notices_edited_added_and_removed_files(self, folder):
         Data(folder.path, "txt").write(make_rows("A dog", "A cat", "A hen"))

@@ -67,6 +67,8 @@ class Identity(NamedTuple):
 
 
 def as_id(value: object) -> str | None:
+    if type(value) is str:
+        return value or None
     if isinstance(value, float):  # A data frame with one gap in a column writes 7 as 7.0.
         return None if value != value else str(int(value) if value.is_integer() else value)
     if value is None or value is ABSENT or isinstance(value, list | dict):

@@ -195,16 +195,13 @@ def _data_set(
     if history and stored:
         stored.require(history.field, location.records, location.id_keys)
     layout = replace(stored or Layout(shard_format, location.records, location.id_keys), listed=listed)
-    written = inventory.written_endings if shard_format == "txt" else ()
-    saved = (
-        tuple(each.field for each in History.of_all_fields(location.folder)) if shard_format == "txt" else ()
-    )
+    written_in = (inventory.folder, *filter(None, [location.save_dir]))
     shards = []
     for name, rows in counts.items():
         tar = inventory.tar_of(name)
         if shard_format == "tar" and tar is None:  # It fails as a shard, and keeps its number.
             tar = (inventory.folder / name).with_suffix(".tar")
-        shard = Shard(inventory.folder / name, layout, rows, tar, written + saved)
+        shard = Shard(inventory.folder / name, layout, rows, tar, written_in)
         if location.save_dir:
             link = tar and location.save_dir / tar.name
             shard = replace(shard, path=location.save_dir / name, tar=link, origin=shard)

@@ -19,7 +19,8 @@ _ROUNDS = (
     (_ALIKE, "new.size = old.size"),
     (f"{_ALIKE}, position", "1"),
     (_ALIKE, "1"),
-    ("mark, output", f"{_UNIQUE} AND new.has_text"),  # Its source was edited.
+    # Its source was edited. A failed row has no text to show, so its witnesses must be its alone.
+    ("mark, output", f"{_UNIQUE} AND (new.has_text OR mark IN telling_marks)"),
     ("anchor, output", _UNIQUE),  # A witness was.
 )
 _IF_NOTHING_MOVED = (("anchor, output, position", "1"), ("output, position", "new.has_text"))
@@ -72,6 +73,8 @@ class Matcher:
         )
         scratch.fill("old_rows", 5, ((at, *map(hash, line[:3]), place) for at, (place, line) in old))
         scratch.fill("new_rows", 5, ((at, *map(hash, signs), signs[2] not in NOT_TEXT) for at, signs in new))
+        if not has_keys:
+            self._find_telling_marks(scratch)
         [(added,)] = scratch.ask("SELECT (SELECT count(*) FROM new_rows) - (SELECT count(*) FROM old_rows)")
         for columns, condition in (("mark", "1"),) if has_keys else _ROUNDS:
             _pair(scratch, columns, condition)
@@ -82,6 +85,11 @@ class Matcher:
             # The text is ours, but which of several rows this is, and so what it replaced, cannot be known.
             _pair(scratch, "anchor, output", "1", is_certain=False)
         return scratch.stream("SELECT position, place, is_certain FROM pairs ORDER BY position")
+
+    def _find_telling_marks(self, scratch: Scratch) -> None:
+        scratch.run("CREATE TABLE marks (mark)", "CREATE TABLE telling_marks (mark INTEGER PRIMARY KEY)")
+        scratch.fill("marks", 1, ((hash(line.mark),) for _, line in self._manifest.lines() if line.mark))
+        scratch.run("INSERT INTO telling_marks SELECT mark FROM marks GROUP BY mark HAVING count(*) = 1")
 
 
 def _pair(scratch: Scratch, columns: str, condition: str, is_certain: bool = True) -> None:

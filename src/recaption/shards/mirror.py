@@ -1,12 +1,15 @@
 """With --save_dir, a shard is a copy of the input, which is then rewritten in place like any other."""
 
+import os
 from pathlib import Path
 
 from recaption.shards import disk, stored
 from recaption.shards.disk import Stamp
 from recaption.shards.errors import ShardError
 from recaption.shards.formats.base import View
+from recaption.shards.history import History
 from recaption.shards.shard import Shard
+from recaption.shards.text_folder import ending_of, pictures_named_like_notices
 
 _Copied = dict[str, tuple[Stamp, str]]
 """The stamp and digest that each input file had when it was copied."""
@@ -42,14 +45,14 @@ def refresh(shard: Shard, view: View) -> None:
     if origin.tar and shard.tar:
         disk.link(shard.tar, origin.tar)
     copied = _load(shard)
-    suspects = _suspects(origin, view, copied)
-    present = set(disk.names_in(shard.path.parent))
-    suspects |= {name: stamp for name, stamp in origin.data_files(view).items() if name not in present}
+    suspects = _suspects(origin, view, copied) | _missing(shard, origin.data_files(view), copied)
     for name, stamp in suspects.items():
         source, copy = origin.path.with_name(name), shard.path.with_name(name)
+        refuse_link(copy, source)
+        is_there = disk.exists(copy)
         was = copied.pop(name)[1] if name in copied else None
-        now = disk.digest(source) if stamp and name in present else None
-        if name in present and (now is None or now != was) and (there := disk.digest(copy)) != now:
+        now = disk.digest(source) if stamp and is_there else None
+        if is_there and (now is None or now != was) and (there := disk.digest(copy)) != now:
             # A changed caption file is just a new source, but a shard also holds other rows' results.
             if was is None or (there != was and shard.layout.format != "txt"):
                 raise ShardError(_conflict(source, copy, was_copied=was is not None))
@@ -58,8 +61,19 @@ def refresh(shard: Shard, view: View) -> None:
             disk.remove(copy)
         else:
             copied[name] = stamp, now or disk.copy(source, copy, via=shard.state / "tmp")
+    if suspects and shard.layout.format == "txt":
+        stems = [name.rpartition(".")[0] for name in copied]
+        for name in pictures_named_like_notices(disk.names_in(origin.path.parent), stems):
+            if not disk.exists(shard.path.with_name(name)):
+                disk.link(shard.path.with_name(name), origin.path.with_name(name))
     if suspects or not disk.exists(_record(shard)):
         disk.replace(_record(shard), stored.encode({"files": copied}), via=shard.state / "tmp")
+
+
+def refuse_link(copy: Path, source: Path) -> None:
+    """We write through links, so one in either direction would let us change the input."""
+    if os.path.realpath(copy) == os.path.realpath(source):
+        raise ShardError(f"{copy} and {source} are one file, through a link: give another --save_dir")
 
 
 def _conflict(source: Path, copy: Path, was_copied: bool) -> str:
@@ -79,6 +93,16 @@ def _suspects(origin: Shard, view: View, copied: _Copied) -> dict[str, Stamp | N
     return gone | {
         name: stamp for name, stamp in now.items() if name not in copied or copied[name][0] != stamp
     }
+
+
+def _missing(shard: Shard, files: dict[str, Stamp], copied: _Copied) -> dict[str, Stamp]:
+    """The input's files that have no copy, except old captions that we took away from rows that failed."""
+    missing = {name: stamp for name, stamp in files.items() if not disk.exists(shard.path.with_name(name))}
+    if shard.layout.format != "txt" or not any(disk.exists(shard.path.with_name(name)) for name in copied):
+        return missing
+    histories = History.of_all_fields(shard.path.parent)
+    outputs = [each.field.lower() for each in histories if not each.goal.in_place]
+    return {name: stamp for name, stamp in missing.items() if not ending_of(name, outputs)}
 
 
 def _record(shard: Shard) -> Path:

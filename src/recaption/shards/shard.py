@@ -13,6 +13,7 @@ from recaption.shards.content import Content, FileContent
 from recaption.shards.disk import Stamp
 from recaption.shards.errors import ShardError
 from recaption.shards.formats.base import View
+from recaption.shards.history import History
 from recaption.shards.layout import Layout
 from recaption.shards.records import WHOLE, Goal, Span
 from recaption.shards.tar_content import TarContent
@@ -57,7 +58,7 @@ class Shard:
     layout: Layout = field(default_factory=Layout)
     expected_rows: int | None = None
     tar: Path | None = None  # Read only if the format is `tar`.
-    written: tuple[str, ...] = ()  # In a folder of caption files: the endings that we write.
+    written_in: tuple[Path, ...] = ()  # For caption files: the folders whose fields are our endings.
     origin: "Shard | None" = None  # With --save_dir: the input, of which this is a copy.
 
     @property
@@ -98,6 +99,12 @@ class Shard:
             if self.tar and self.layout.format == "tar" and not disk.exists(self.path)
             else self.target
         )
+
+    @property
+    def written(self) -> set[str]:
+        """Read afresh: another field's worker may have begun since the listing, and its files are no rows."""
+        histories = (history for folder in self.written_in for history in History.of_all_fields(folder))
+        return {history.field for history in histories if "txt" in history.layouts}
 
     def files(self, field: str) -> FieldFiles:
         return FieldFiles(self, field)

@@ -11,12 +11,13 @@ from recaption.shards.disk import Stamp
 from recaption.shards.errors import ShardError
 from recaption.shards.formats import json_text, paths
 from recaption.shards.formats.base import ABSENT, Cell, Output, Row, View, Written
+from recaption.shards.formats.encodings import WINDOWS_1252, is_plainly_windows_1252
 from recaption.shards.formats.json_cursor import Cursor
 from recaption.shards.formats.json_row import JsonRow
 from recaption.shards.formats.streams import Sink, Source
 from recaption.shards.tars import Sample, read_samples
 
-EMPTY = b"{}\n"
+_EMPTY = b"{}\n"
 _NO_ENTRY = Cell("null", -1)  # The JSON lacked the whole row.
 
 
@@ -93,8 +94,10 @@ class TarContent:
     def stage(self, staged: Path, view: View, edit: Edit, drop_column: bool) -> tuple[Written, Stamp]:
         if self._json:
             self._json.remember()
-        source = Source(self._json.file.reader() if self._json else io.BytesIO(EMPTY))
-        ascii_only, texts = source.is_ascii(), dict[str, str | None]()
+        source = Source(self._json.file.reader() if self._json else io.BytesIO(_EMPTY))
+        if is_legacy := _is_windows_1252(source):
+            source.encoding = WINDOWS_1252
+        ascii_only, texts = is_legacy or source.is_ascii(), dict[str, str | None]()
         for row in self.rows(view):
             row.ascii_only = ascii_only
             edit(row)
@@ -103,8 +106,8 @@ class TarContent:
             sink = Sink(out, source, keeps_bad_bytes=False)
             for piece in _spliced(Cursor(source.texts()), texts):
                 sink.write(piece)
-            sink.finish()
-        return Written(), _joined(Stamp.of(staged), self._tar_stamp)
+            notes = sink.finish(_is_windows_1252)
+        return Written(notes=notes), _joined(Stamp.of(staged), self._tar_stamp)
 
     def publish(self, staged: Path) -> bool:
         if self._json:
@@ -117,6 +120,10 @@ class TarContent:
     def close(self) -> None:
         if self._json:
             self._json.close()
+
+
+def _is_windows_1252(source: Source) -> bool:
+    return source.is_unmarked and is_plainly_windows_1252(source.chunks())
 
 
 def _joined(of_json: Stamp | None, of_tar: Stamp) -> Stamp:

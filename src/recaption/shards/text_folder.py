@@ -33,6 +33,13 @@ def without_notices(names: Collection[str]) -> list[str]:
     return [name for name, stem in stems.items() if stem not in notices or stem in others]
 
 
+def pictures_named_like_notices(names: Collection[str], stems: Collection[str]) -> list[str]:
+    """The files that make `license.txt` a caption, so that a copy of the folder needs them too."""
+    wanted = set(_NOTICES).intersection(stem.lower() for stem in stems)
+    alike = (name for name in names if name.rpartition(".")[0].lower() in wanted)
+    return [name for name in alike if not ending_of(name, ("txt", "md"))]
+
+
 def caption_files(folder: Path, view: View, written: Collection[str]) -> dict[str, tuple[str, Stamp]]:
     """The ending and stamp of each file of the view's fields. `written` has all the endings that we write."""
     wanted = {each.lower() for each in (written if view.fields is None else view.fields)}
@@ -108,8 +115,10 @@ class TextFolder:
         self._stamps = {name: stamp for name, (_, stamp) in files.items()}
         self.stamp = folder_stamp(self._stamps)
         endings = {name: ending for name, (ending, _) in files.items()}
-        fields = [each.lower() for each in view.fields or ()]
-        endings = {name: str(each) for name in self._unmoved if (each := ending_of(name, fields))} | endings
+        fields = {each.lower() for each in view.fields or ()}
+        known = fields | {each.lower() for each in written}
+        waiting = ((name, ending_of(name, known)) for name in self._unmoved)
+        endings = {name: str(ending) for name, ending in waiting if ending in fields} | endings
         self._rows: dict[str, list[tuple[str, str]]] = {}
         for name, ending in endings.items():
             if self._unmoved.get(name, name) is not None:

@@ -6,7 +6,8 @@ from collections import Counter
 from pathlib import Path, PurePosixPath
 
 from recaption.errors import InputError
-from recaption.shards.formats.encodings import detect_encoding
+from recaption.shards.errors import ShardError
+from recaption.shards.formats.encodings import decode_text, detect_encoding
 
 _WIDS_MARK = re.compile(r'"wids_version"\s*:\s*\d|"shardlist"\s*:\s*\[')
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,18})(\.0*)?")  # Data frames write 4 as 4.0, or as "4".
@@ -39,10 +40,10 @@ def is_wids_index(path: Path) -> bool:
 def read_info(path: Path) -> dict[str, int]:
     """Each shard's name and sample count, in the order of a wids file."""
     try:
-        info = json.loads(path.read_bytes())
+        info = json.loads(decode_text(path.read_bytes())[0])
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, ShardError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
     entries = info.get("shardlist") if isinstance(info, dict) else None
     if not isinstance(entries, list) or not entries:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -15,12 +15,12 @@ from recaption.shards.commit import RowEdit, settle, try_commit
 from recaption.shards.disk import Stamp
 from recaption.shards.errors import BrokenShardError, LockedError, ShardError, WriteError
 from recaption.shards.formats.base import View, Written
+from recaption.shards.history import History
 from recaption.shards.log import AppendLog
 from recaption.shards.reading import or_backup, raw_rows
 from recaption.shards.records import WHOLE, Entry, Goal, Span, Tally
 from recaption.shards.shard import Shard
 from recaption.shards.snapshot import Snapshot
-from recaption.shards.tar_content import EMPTY
 
 logger = logging.getLogger("recaption")
 
@@ -39,6 +39,8 @@ class ShardLock:
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         Stamp.of((shard.origin or shard).main_file)  # A shard that is not there gets no state folder.
+        if shard.origin:  # Before the lock, which lies beside a link's target.
+            mirror.refuse_link(shard.path, shard.origin.path)
         disk.make_folder(shard.state)
         self._lock: BaseFileLock | None = None
         self.hold()
@@ -139,7 +141,7 @@ class ShardWriter(ShardLock):
         self._release_backup(keep=False)
         shard = self.shard
         if disk.exists(shard.born_mark):
-            if disk.exists(shard.path) and Stamp.of(shard.path).size == len(EMPTY):
+            if disk.exists(shard.path) and self._holds_only_keys():
                 disk.remove(shard.path)
             if not disk.exists(shard.path):
                 disk.remove(shard.born_mark)
@@ -185,6 +187,13 @@ class ShardWriter(ShardLock):
             if written:
                 return snapshot, written
         raise LockedError("another program keeps changing it")
+
+    def _holds_only_keys(self) -> bool:
+        """Of the JSON beside a tar. Keys alone still matter while another field has failed on them."""
+        histories = History.of_all_fields(self.shard.path.parent)
+        are_needed = any(each.live_runs for each in histories if each.field != self.goal.field)
+        with closing(raw_rows(Shard(self.shard.path))) as rows:
+            return not any(are_needed or row.fault or row.field_names() for row in rows)
 
     def _settle(self) -> None:
         settle(self.shard, self.goal.field)

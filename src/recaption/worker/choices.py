@@ -39,7 +39,8 @@ def choose_fields(location: Location, options: Options, recipe: Recipe) -> Field
     sources = given
     if not data.is_settled or len(given) < len(recipe.fields):
         sources, are_there = choose_sources(data, recipe, given, avoid=field)
-        if not (are_there or location.format or data.is_settled) and _has_tars(data):
+        may_need_tars = not (location.format or data.is_settled) and _has_tars(data)
+        if may_need_tars and (not are_there or _were_written_beside_tars(location, sources)):
             with_tars = find_shards(replace(location, format="tar"), field, writing=True)
             in_tars, are_there = choose_sources(with_tars, recipe, given, avoid=field)
             data, sources = (with_tars, in_tars) if are_there else (data, sources)
@@ -64,6 +65,12 @@ def _model_name(options: Options) -> str:
 
 def _has_tars(data: DataSet) -> bool:
     return data.layout.format == "json" and any(shard.tar for shard in data.shards)
+
+
+def _were_written_beside_tars(location: Location, sources: Mapping[str, str]) -> bool:
+    """Such a source is also in the JSON files that we made, which the format `json` does not list."""
+    folders = {location.input_folder, location.folder}
+    return any("tar" in History(folder, path).layouts for folder in folders for path in sources.values())
 
 
 def _with_records(data: DataSet, recipe: Recipe) -> DataSet:

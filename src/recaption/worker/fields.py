@@ -52,8 +52,11 @@ def choose_sources(
     asked = tuple(dict.fromkeys(path for paths in choices.values() for path in paths))
     rows = first_rows(data, View(data.layout.records, asked))
     there = {path for path in asked if any(row.get(path) is not ABSENT for row in rows)}
+    # Failing those, one that is empty or unreadable, so that the error is about that.
+    named = {"txt"} if data.layout.format == "txt" else {name for row in rows for name in row.field_names()}
     sources = {
-        name: next((path for path in paths if path in there), paths[0]) for name, paths in choices.items()
+        name: min(paths, key=lambda path: (path not in there, path not in named))
+        for name, paths in choices.items()
     }
     for name, (default, *_) in choices.items():
         if sources[name] != default:
@@ -74,7 +77,7 @@ def require_sources(shards: Sequence[Shard], goal: Goal, recipe: Recipe, other_f
                 if not wanted:
                     return
                 faults[:] = faults or [row.fault or ""]
-                if len(found) < 50 * FIELDS_LISTED:
+                if len(found) < 50 * FIELDS_LISTED and not row.fault:
                     found.update(list(row.field_names()))
 
     for shard in (place for each in shards for place in (each, each.origin) if place):
@@ -84,9 +87,15 @@ def require_sources(shards: Sequence[Shard], goal: Goal, recipe: Recipe, other_f
             or_backup(shard, partial(search, shard))
         if not wanted:
             return
+    if not wanted:
+        return
+    name, path = next(iter(wanted.items()))
+    flag = "--caption_key" if len(recipe.fields) == 1 else f"--field {name}=PATH with"
+    if not faults and shards[0].layout.format == "txt":  # There, it is the fields that make rows.
+        raise InputError(f"no file has the ending {'.' + path!r}: give {flag} that of the caption files")
+    if path in found:
+        raise InputError(f"the field {path!r} is empty in every row")
     if faults:
-        name, path = next(iter(wanted.items()))
-        flag = "--caption_key" if len(recipe.fields) == 1 else f"--field {name}=PATH with"
         names = ", ".join(repr(name) for name, _ in found.most_common(FIELDS_LISTED))
         advice = (
             f"give {flag} one of {names}" if found else faults[0] or 'a row should be {"field": "caption"}'
@@ -102,14 +111,17 @@ def first_rows(data: DataSet, view: View) -> list[Row]:
     """Of the first shards, whichever a worker takes, so that all workers choose alike."""
     rows: list[Row] = []
     for shard in data.shards[:_SHARDS_SAMPLED]:
-        with suppress(ShardError):  # The worker will name it.
-            rows += or_backup(shard, partial(_head, shard, view))[0]
+        head: list[Row] = []
+        with suppress(ShardError):  # The worker will name it. The rows before the damage still tell.
+            or_backup(shard, partial(_read_head, shard, view, head))
+        rows += head
     return rows
 
 
-def _head(shard: Shard, view: View, from_backup: bool) -> list[Row]:
+def _read_head(shard: Shard, view: View, head: list[Row], from_backup: bool) -> None:
+    head.clear()
     with closing(raw_rows(shard, view, from_backup=from_backup)) as rows:
-        return list(islice(rows, _ROWS_SAMPLED))
+        head.extend(islice(rows, _ROWS_SAMPLED))
 
 
 def _nested_array(shards: Sequence[Shard]) -> str | None:

@@ -1,7 +1,6 @@
 """The worker's loop: keep the model's queue full from shard after shard, and journal what comes back."""
 
 import logging
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,11 +17,11 @@ from recaption.worker.plan import Part, Plan
 from recaption.worker.report import Report, ShardReport
 from recaption.worker.results import Results
 from recaption.worker.stop import Stop, Stopped
+from recaption.worker.waiting import Waiting
 
 logger = logging.getLogger("recaption")
 
 MAX_OPEN_SHARDS = 100  # Each holds a lock, a journal and a thread.
-MAX_WAIT_SECONDS = 600.0  # With nothing to do but wait for other processes.
 
 OnProgress = Callable[[int, int], None]
 """Takes the rows finished by this worker, and an estimate of all that it has to do."""
@@ -56,9 +55,8 @@ class Job:
         self._retry_only = plan.history.admit(plan.settings, self._mode)
         self._run: Run | None = None
         self._unopened = deque(plan.parts)
-        self._locked: dict[Part, str] = {}  # And by whom. They get another turn once our own are closed.
+        self._waiting = Waiting(plan.goal.field, stop)  # These get another turn once our own are closed.
         self._uncommitted: set[Part] = set()  # Ranges that are finished, and only wait for their shard.
-        self._waited = 0.0  # Seconds, since a shard was last dealt with.
         self._open: list[_OpenShard] = []
         self._unsubmitted: Iterator[_Row] | None = None
         self._tasks_found = self._shards_with_tasks = 0
@@ -84,7 +82,7 @@ class Job:
         return report
 
     def _work(self) -> None:
-        while self._unopened or self._open or self._locked:
+        while self._unopened or self._open or self._waiting.held:
             self._stop.check()
             if self._unsubmitted and self._rewriter.has_room:
                 if row := next(self._unsubmitted, None):
@@ -227,8 +225,10 @@ class Job:
         closed = set(self._uncommitted)
         self._save()
         self._unopened = deque(part for part in self._results.parts_with_repeats() if part in closed)
-        self._locked = {part: why for part, why in self._locked.items() if part in self._uncommitted}
-        while self._unopened or (self._locked and self._wait_for_locks()):
+        self._waiting.held = {
+            part: why for part, why in self._waiting.held.items() if part in self._uncommitted
+        }
+        while self._unopened or self._wait_for_locks():
             with self._guarding(part := self._unopened.popleft()):
                 self._take(part)
 
@@ -238,34 +238,21 @@ class Job:
         try:
             yield
         except LockedError as error:
-            self._locked[part] = str(error)
+            self._waiting.held[part] = str(error)
         except ShardError as error:
             logger.error("%s: %s", part.shard.name, error)
             self._count(part, ShardReport(part.shard.name, error=str(error)))
 
     def _count(self, part: Part, report: ShardReport) -> None:
         self._counted[part] = report
-        self._waited = 0.0
+        self._waiting.note_progress()
 
     def _wait_for_locks(self) -> bool:
-        """Pause, and give the shards that others hold another turn. Say False if the wait is over."""
-        if self._waited >= MAX_WAIT_SECONDS:
-            for part, why in self._locked.items():
-                logger.warning(
-                    "gave up waiting to write %r in %s: %s", self._plan.goal.field, part.shard.name, why
-                )
-            return False
-        if not self._waited:
-            part, why = next(iter(self._locked.items()))
-            logger.info("waiting for %s, at most %.0f min: %s", part.shard.name, MAX_WAIT_SECONDS / 60, why)
-        pause = min(0.2 + self._waited / 10, 5.0)  # Many workers may be asking one file server.
-        with self._stop.interruptible():
-            time.sleep(pause)
-        self._waited += pause
-        self._unopened += self._locked
-        self._locked.clear()
-        return True
+        """Say False if there is nothing more to wait for."""
+        self._unopened += self._waiting.next_turn()
+        return bool(self._unopened)
 
     def _show_progress(self) -> None:
-        ahead = (len(self._unopened) + len(self._locked)) * self._tasks_found // self._shards_with_tasks
+        shards_ahead = len(self._unopened) + len(self._waiting.held)
+        ahead = shards_ahead * self._tasks_found // self._shards_with_tasks
         self._on_progress(self.finished, self._tasks_found + ahead)
