@@ -302,7 +302,7 @@ def test_stored_pairs_pass_as_json_and_as_its_text():
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_recipe_accepts_its_own_examples(name):
     recipe = load_recipe(name)
-    for values, answers in recipe.examples:
+    for values, answers, _ in recipe.examples:
         assert [reason(answer, values, recipe) for answer in answers] == [None] * len(answers)
 
 

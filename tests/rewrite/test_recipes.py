@@ -29,6 +29,11 @@ def test_a_recipe_becomes_a_chat_with_its_fixed_text_first():
     )
 
 
+def test_an_example_can_be_for_short_sources_only():
+    recipe = parse_recipe(BASE + '[[examples]]\ncaption = "a"\nanswer = "A."\nup_to_words = 2', "mine")
+    assert [len(recipe.messages({"caption": text})) for text in ("one two", "one two three")] == [3, 1]
+
+
 def test_templates_run_no_code():
     user = '{caption.__class__} {0} {caption!r} {{caption}} {% raw %} {{ 7*7 }} {"a": 1} ${x y} {caption}'
     [message] = parse_recipe(f"version = 1\nprompt.user = '{user}'", "r").messages({"caption": "X"})
@@ -111,7 +116,7 @@ def test_options_override_and_rebuild_a_recipe():
 
 @pytest.mark.parametrize("max_words", [8, 12, 20, 30, 60])
 def test_the_examples_shown_obey_the_budget(max_words):
-    messages = load_recipe().with_options(max_words=max_words).messages({"caption": "X"})
+    messages = load_recipe().with_options(max_words=max_words).messages({"caption": "word " * 99})
     lengths = [len(message.content.split()) for message in messages if message.role == "assistant"]
     assert all(min(max_words, 30) / 2 <= length <= max_words for length in lengths)
     assert f"{max_words} words" in messages[0].content
@@ -137,7 +142,7 @@ def test_a_recipe_with_its_own_budget_is_sent_as_written():
 def test_the_recipe_in_the_docs_accepts_its_own_example():
     page = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8")
     recipe = parse_recipe(page.split("```toml\n")[1].split("```")[0], "docs")
-    [(values, [answer])] = recipe.examples
+    [(values, [answer], _)] = recipe.examples
     assert recipe.accept(Completion("k", answer, "stop"), values) == answer
 
 

@@ -16,6 +16,7 @@ from recaption.rewrite.fixed_text import FixedText
 from recaption.rewrite.generator import ChatRequest, Completion, Message
 from recaption.rewrite.grounding import Source
 from recaption.rewrite.source import Field, read_fields
+from recaption.rewrite.text import count_words
 from recaption.rewrite.values import MAX_COUNT, check_value
 
 Output = str | list[Any] | dict[str, Any]
@@ -45,6 +46,7 @@ class Sampling:
 class Example(NamedTuple):
     values: Mapping[str, str]
     answers: tuple[str, ...]  # The longest within the budget is shown.
+    up_to_words: int | None = None  # Shown only for a source that is no longer.
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,12 +123,16 @@ class Recipe:
         return read_fields(self.fields, source)
 
     def messages(self, values: Mapping[str, str]) -> tuple[Message, ...]:
+        words = sum(map(count_words, values.values()))
         values = {**values, **self._variables}
         if self.raw:
             pieces = template.pieces(self.user, values)
             return tuple(Message("user" if is_value else "system", text) for text, is_value in pieces if text)
         system = (Message("system", template.fill(self._system, values)),) if self._system else ()
-        return (*system, *self._worked_examples, Message("user", template.fill(self.user, values)))
+        examples = (
+            turn for most, turns in self._worked_examples if words <= (most or words) for turn in turns
+        )
+        return (*system, *examples, Message("user", template.fill(self.user, values)))
 
     def request(self, values: Mapping[str, str], attempt: int) -> ChatRequest:
         messages, sampling = self.messages(values), self.sampling
@@ -203,20 +209,20 @@ class Recipe:
         return {"max_words": str(self.checks.budget.words_to_ask_for)}
 
     @cached_property
-    def _worked_examples(self) -> tuple[Message, ...]:
-        turns = []
-        for values, answers in self.examples:
+    def _worked_examples(self) -> list[tuple[int | None, tuple[Message, Message]]]:
+        worked = []
+        for values, answers, up_to_words in self.examples:
             shortest, *longer = sorted(answers, key=len)
             fitting = [shortest, *(answer for answer in longer if not self.checks.budget.excess(answer))]
             question = template.fill(self.user, {**values, **self._variables})
-            turns += [Message("user", question), Message("assistant", fitting[-1])]
-        return tuple(turns)
+            worked.append((up_to_words, (Message("user", question), Message("assistant", fitting[-1]))))
+        return worked
 
     @cached_property
     def _fixed_text(self) -> FixedText:
         blank = dict.fromkeys((each.name for each in self.fields), "") | self._variables
         instruction = template.fill(f"{self._system}\n{self.user}", blank)
         examples = (
-            ("\n".join(values.values()), answer) for values, answers in self.examples for answer in answers
+            ("\n".join(values.values()), answer) for values, answers, _ in self.examples for answer in answers
         )
         return FixedText(instruction, examples)

@@ -28,7 +28,7 @@ MAX_RECIPE_BYTES = 1 << 20
 _TOP_KEYS = ("version", "description", "prompt", "fields", "examples", "sampling", "checks", "output", "data")
 _BUDGET_KEYS = ("max_words", "max_caption_tokens", "caption_tokenizer")
 _CHECK_KEYS = (*_BUDGET_KEYS, *(each.name for each in fields(Checks) if each.name != "budget"))
-_RESERVED = ("max_words", "answer")
+_RESERVED = ("max_words", "answer", "up_to_words")
 
 
 def load_recipe(name: str | os.PathLike[str] = DEFAULT_RECIPE) -> Recipe:
@@ -165,13 +165,14 @@ def _examples(tables: Any, named: tuple[Field, ...]) -> tuple[Example, ...]:
     names, examples = [each.name for each in named], []
     for number, table in enumerate(tables, 1):
         within = f"examples[{number}]."
-        _require_keys(table, within, [*names, "answer"])
+        _require_keys(table, within, [*names, "answer", "up_to_words"])
         for name in names:
             if not isinstance(table.get(name), str):
                 raise InputError(f"{within}{name} must be given, as text")
         answer = check_value("answer", table.get("answer", ""), within)
         answers = (answer,) if isinstance(answer, str) else answer
-        examples.append(Example({name: table[name] for name in names}, answers))
+        most = check_value("up_to_words", table["up_to_words"], within) if "up_to_words" in table else None
+        examples.append(Example({name: table[name] for name in names}, answers, most))
     return tuple(examples)
 
 

@@ -50,7 +50,9 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(
         ("loop", "refusal", "formula", "garbled", "copied_prompt", "example_facts", "cover_source"), _SWITCH
     ),
-    **dict.fromkeys(("max_words", "max_caption_tokens", "max_new_tokens", "max_tokens"), _count(MAX_COUNT)),
+    **dict.fromkeys(
+        ("max_words", "max_caption_tokens", "max_new_tokens", "max_tokens", "up_to_words"), _count(MAX_COUNT)
+    ),
     **_FRACTIONAL,
     "caption_tokenizer": _TEXT,
     "num_beams": _count(MAX_BEAMS),
