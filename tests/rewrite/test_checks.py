@@ -222,6 +222,11 @@ def test_look_alikes_of_true_captions_fail(answer, source, why):
     assert reason(answer, source) == why
 
 
+def test_fuse_rejects_a_file_name_from_the_alt_text():
+    row, fuse = {"laion_2b": "Angkor Wat.JPG", "laion_coco": "A temple."}, load_recipe("fuse")
+    assert [reason(f"A temple at Angkor Wat.{end}", row, fuse) for end in ("", "JPG")] == [None, "forbidden"]
+
+
 def test_the_budget_is_exact():
     words = [f"w{letter}{other}" for letter in "abcdef" for other in "abcdef"]
     assert [reason(" ".join(words[:count]), " ".join(words)) for count in (30, 31)] == [None, "over_budget"]

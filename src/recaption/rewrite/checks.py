@@ -53,6 +53,7 @@ class Checks:
     garbled: bool = True
     copied_prompt: bool = True
     example_facts: bool = False
+    forbid: tuple[str, ...] = ()
     min_overlap: float = 0.0
     names_and_numbers: bool = False
 
@@ -77,6 +78,8 @@ class Checks:
             yield Failure("garbled", f"it holds the character {mark!a}")
         if self.garbled and self.one_sentence and (mark := _foreign(_MARKUP, text, known)):
             yield Failure("garbled", f"it holds the markup {mark!r}")
+        if found := [phrase for phrase in self.forbid if phrase.casefold() in text.casefold()]:
+            yield Failure("forbidden", f"it holds {found[0]!r}")
         if self.copied_prompt and (phrase := fixed.copied_in(claims, known)):
             yield Failure("copied_prompt", f"{phrase!r} is from the instruction or an example")
         if source and self.example_facts and (facts := fixed.facts_foreign_to(source, terms(claims))):

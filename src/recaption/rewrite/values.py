@@ -35,6 +35,10 @@ def _is_list(value: Any, holds: Callable[[Any], bool]) -> bool:
 
 
 _TEXT: _Rule = "valid text, and not blank", _is_text
+_TEXTS: _Rule = (
+    "a list of texts",
+    lambda value: _is_list(value, lambda item: isinstance(item, str) and bool(item)),
+)
 _SWITCH: _Rule = "true or false", lambda value: isinstance(value, bool)
 _FRACTIONAL = {
     "temperature": _number(0, 100),
@@ -59,10 +63,7 @@ _RULES: dict[str, _Rule] = {
     "max_attempts": _count(100),
     "seed": ("a whole number", _is_whole),
     "format": ('"text", "qa" or "json"', lambda value: value in ("text", "qa", "json")),
-    "stop": (
-        "a list of texts",
-        lambda value: _is_list(value, lambda item: isinstance(item, str) and bool(item)),
-    ),
+    **dict.fromkeys(("stop", "forbid"), _TEXTS),
     "id_keys": ("a list of field names", lambda value: _is_list(value, _is_text)),
     "answer": (
         "text, or a list of texts",
