@@ -202,3 +202,48 @@ def test_formulas_are_escaped_and_counted_but_old_cells_come_back_as_they_were()
     assert [row[1] for row in parse(edited)[1:]] == column("csv", edited) == stored
     assert written.escaped == 6
     assert write("csv", edited, cells("csv", data, "caption"), "caption") == data
+
+
+@settings(quick, max_examples=200)
+@given(tables, st.sampled_from(",;|"), texts.map("c".__add__))
+def test_backslashed_quotes_are_read_and_written_as_the_csv_module_would(rows, delimiter, caption):
+    def save(table):
+        text = io.StringIO()
+        dialect = {"quoting": csv.QUOTE_ALL, "doublequote": False, "escapechar": "\\"}
+        csv.writer(text, delimiter=delimiter, **dialect).writerows(table)
+        return text.getvalue().encode()
+
+    rows = [*rows, ("last", 'A "red" car')]
+    original = save([("id", "caption"), *rows])
+    assert column("csv", original) == [text or ABSENT for _, text in rows]
+    edited = write("csv", original, caption, **FIELDS)
+    assert edited == save([("id", "caption", "new"), *((*row, caption) for row in rows)])
+    assert remove("csv", edited, **FIELDS) == original
+
+
+@pytest.mark.parametrize("name", ["csv", "tsv"])
+def test_sparks_first_quote_may_come_late_and_comes_back_after_being_replaced(name):
+    original = b"id,caption\n" + b"1,a\\b\n" * 600 + b'2,"A 12\\" pizza"\n'
+    original = original.replace(b",", b"\t") if name == "tsv" else original
+    assert column(name, original) == ["a\\b"] * 600 + ['A 12" pizza']
+    old = cells(name, original, "caption", **FIELDS)
+    assert write(name, write(name, original, "x", "caption"), old, "caption") == original
+
+
+@pytest.mark.parametrize("text", ["C:\\", ',\\"', 'say \\"hi\\", then', '{"a": "\\"b\\""}', 'a\\",\nb'])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_backslash_before_a_quote_is_text_in_an_ordinary_file(text, quoting):
+    file = io.StringIO()
+    csv.writer(file, quoting=quoting).writerows([("caption", "n", "path"), (text, "", text), (text, 1, ",")])
+    assert column("csv", file.getvalue().encode()) == [text, text]
+
+
+def test_extra_empty_cells_stay_behind_the_caption():
+    original = b"id,caption\n1,a,\n2,b,,\n3,c\n"
+    edited = write("csv", original, "x", **FIELDS)
+    assert edited == b"id,caption,new\n1,a,x,\n2,b,x,,\n3,c,x\n"
+    assert (column("csv", edited, "new"), remove("csv", edited, **FIELDS)) == (["x"] * 3, original)
+
+
+def test_a_file_cut_within_its_only_accent_is_still_utf8():
+    assert column("csv", b"id,caption\n1,a\n2,caf\xc3") == ["a", "not valid UTF-8 at line 3"]

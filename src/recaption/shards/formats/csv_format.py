@@ -1,15 +1,16 @@
 """CSV and TSV. Cells keep their spelling, so all that is not edited is written back byte for byte."""
 
-import codecs
 import functools
 import io
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 from recaption.shards.errors import ShardError
 from recaption.shards.formats.base import Row, View, Written
-from recaption.shards.formats.csv_layout import find_layout
+from recaption.shards.formats.csv_layout import Layout, find_layout
+from recaption.shards.formats.csv_quoting import BACKSLASHED, DOUBLED, Quoting
 from recaption.shards.formats.csv_row import CsvRow, Table
 from recaption.shards.formats.csv_text import Record, Splitter, is_blank
 from recaption.shards.formats.encodings import (
@@ -20,6 +21,8 @@ from recaption.shards.formats.encodings import (
     utf8_or_windows_1252,
 )
 from recaption.shards.formats.streams import Sink, Source
+
+_ENOUGH_MISFITS = 100
 
 
 class CsvFormat:
@@ -51,29 +54,34 @@ class CsvFormat:
             line = delimiter.join(record.cells)
             if sink.encoding == WINDOWS_1252 and not (has_surrogates(line) or can_encode(line, WINDOWS_1252)):
                 sink.switch_to_utf8()
-                written.notes.append(
-                    "written as UTF-8 with a byte-order mark: Windows-1252 lacks a new character"
-                )
             sink.write(line + record.ending)
             digest = _with_record(digest, record)
             doubtful = doubtful or bool(record.fault) or (delimiter == "\t" and '"' in line)
-        sink.finish()
+        written.notes = sink.finish(_is_windows_1252)
         if doubtful:
             width = table.width + (table.new_column is not None) - drop_column
-            _refuse_if_misread(out, sink.encoding, delimiter, width, digest)
+            _refuse_if_misread(out, sink.encoding, table.layout, width, digest)
         return written
 
     def _open(self, file: BinaryIO, view: View, output_field: str | None) -> tuple[Source, Table]:
         if view.records is not None:
             raise ShardError("--records is for JSON: CSV and TSV have no nested arrays")
         source = Source(file)
-        if source.encoding == "utf-8" and not source.head.startswith(codecs.BOM_UTF8):
+        if source.is_unmarked:
             source.encoding = utf8_or_windows_1252(source.chunks())
-        layout = find_layout(_lines(source), self._usual_delimiter, view.fields or ())
+        layout = find_layout(_lines(source), self._usual_delimiter, DOUBLED, view.fields or ())
+        if _has_backslashed_quotes(source, layout):
+            layout = find_layout(_lines(source), self._usual_delimiter, BACKSLASHED, view.fields or ())
         for name in view.fields or ():
             layout.column(name)  # Refuses one that is ambiguous.
         missing = output_field is not None and layout.column(output_field) is None
         return source, Table(layout, source.encoding, output_field if missing else None)
+
+
+def _is_windows_1252(source: Source) -> bool:
+    with suppress(ShardError):  # It would pass for another script.
+        return utf8_or_windows_1252(source.chunks()) == WINDOWS_1252
+    return False
 
 
 def _lines(source: Source) -> Iterator[str]:
@@ -82,8 +90,25 @@ def _lines(source: Source) -> Iterator[str]:
     return itertools.chain([first] if first else [], lines)
 
 
+def _has_backslashed_quotes(source: Source, layout: Layout) -> bool:
+    """Whether reading them so mends most of what is malformed. The first may come anywhere in the file."""
+    if not (any(b"\\" in chunk for chunk in source.chunks()) and any('\\"' in x for x in source.lines())):
+        return False
+    width = len(layout.names)
+
+    def misfits(quoting: Quoting, lines: Iterator[str]) -> Iterator[int]:
+        for record in Splitter(lines, layout.delimiter, quoting, width):
+            is_open = any(cell.startswith('"') and not quoting.is_quoted(cell) for cell in record.cells)
+            if record.fault or is_open or not is_blank(record.cells[width:]):
+                yield record.line
+
+    found = list(itertools.islice(misfits(DOUBLED, _lines(source)), _ENOUGH_MISFITS))
+    lines = itertools.islice(_lines(source), found[-1] if len(found) == _ENOUGH_MISFITS else None)
+    return bool(found) and 2 * sum(1 for _ in misfits(BACKSLASHED, lines)) < len(found)
+
+
 def _records(source: Source, table: Table) -> Iterator[Record]:
-    return iter(Splitter(_lines(source), table.layout.delimiter, table.width))
+    return iter(Splitter(_lines(source), table.layout.delimiter, table.layout.quoting, table.width))
 
 
 def _edited(
@@ -116,10 +141,11 @@ def _with_record(digest: int, record: Record) -> int:
     return hash((digest, *record.cells)) if any(record.cells) else digest
 
 
-def _refuse_if_misread(out: BinaryIO, encoding: str, delimiter: str, width: int, digest: int) -> None:
+def _refuse_if_misread(out: BinaryIO, encoding: str, layout: Layout, width: int, digest: int) -> None:
     """A stray quote may pair up with one that we wrote or moved, and the rows would then shift."""
     copy = Source(out)
     copy.encoding = encoding
-    if functools.reduce(_with_record, Splitter(_lines(copy), delimiter, width), 0) != digest:
+    records = Splitter(_lines(copy), layout.delimiter, layout.quoting, width)
+    if functools.reduce(_with_record, records, 0) != digest:
         raise ShardError("its stray quotes would join rows once the captions are in: close or remove them")
     out.seek(0, io.SEEK_END)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from recaption.shards.errors import BrokenShardError, ShardError
-from recaption.shards.formats.csv_text import Record, Splitter, is_blank, is_quoted, unquoted
+from recaption.shards.formats.csv_quoting import DOUBLED, Quoting
+from recaption.shards.formats.csv_text import Record, Splitter, is_blank
 
 _DELIMITERS = (",", ";", "|", "\t")
 _SAMPLE_LINES = 500
@@ -20,6 +21,7 @@ _DATA = re.compile(r"[-+]?[\d.,]*\d|\w+://.*|.*\.(jpe?g|png|webp|gif|mp4)|(\S+\s
 @dataclass(frozen=True)
 class Layout:
     delimiter: str
+    quoting: Quoting
     header_line: int
     names: tuple[str, ...]
     spaced: bool
@@ -57,7 +59,9 @@ class _Reading:
         return self.matches, width > 1, sum(fit) / len(fit) if fit else 1.0
 
 
-def find_layout(lines: Iterable[str], usual_delimiter: str, fields: Sequence[str]) -> Layout:
+def find_layout(
+    lines: Iterable[str], usual_delimiter: str, quoting: Quoting, fields: Sequence[str]
+) -> Layout:
     """`fields` are names that the header is likely to have."""
     sample = _sample(lines)
     if declared := _DECLARATION.match(sample[0] if sample else ""):
@@ -65,7 +69,7 @@ def find_layout(lines: Iterable[str], usual_delimiter: str, fields: Sequence[str
     else:
         delimiters = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual_delimiter)
     wanted = {field.strip().casefold() for field in fields}
-    readings = [reading for delimiter in delimiters if (reading := _read(sample, delimiter, wanted))]
+    readings = [reading for delimiter in delimiters if (reading := _read(sample, delimiter, quoting, wanted))]
     if not readings or not "".join(sample).strip():
         raise BrokenShardError("it has no header" if sample else "the file is empty")
     # Tabs forgive bad quotes, which is no reason to give a file of one column tabs.
@@ -82,16 +86,17 @@ def find_layout(lines: Iterable[str], usual_delimiter: str, fields: Sequence[str
         raise ShardError(
             f"it has no header: line {best.header.line} looks like data; name the columns above it"
         )
-    records = Splitter(sample, best.delimiter, len(names))
+    records = Splitter(sample, best.delimiter, quoting, len(names))
     with_quotes = [cell for record in records for cell in record.cells if '"' in cell]
-    stray = sum(not is_quoted(cell) for cell in with_quotes)
+    stray = sum(not quoting.is_quoted(cell) for cell in with_quotes)
     tabs = best.delimiter == "\t"
     return Layout(
         best.delimiter,
+        quoting,
         best.header.line,
         names,
         spaced=len(names) > 1 and best.header.cells[1].startswith(" "),
-        quotes_all_text=all(is_quoted(cell) for cell in best.header.cells if cell),
+        quotes_all_text=all(quoting.is_quoted(cell) for cell in best.header.cells if cell),
         quotes_quotes=not tabs or len(with_quotes) > 2 * stray,
         never_quotes=tabs and len(with_quotes) < 2 * stray,
     )
@@ -108,11 +113,11 @@ def _sample(lines: Iterable[str]) -> list[str]:
 
 
 def _names(record: Record) -> tuple[str, ...]:
-    return tuple(unquoted(cell).strip() for cell in record.cells)
+    return tuple(DOUBLED.unquoted(cell).strip() for cell in record.cells)
 
 
-def _read(sample: list[str], delimiter: str, wanted: set[str]) -> _Reading | None:
-    records = [record for record in Splitter(sample, delimiter) if not is_blank(record.cells)]
+def _read(sample: list[str], delimiter: str, quoting: Quoting, wanted: set[str]) -> _Reading | None:
+    records = [record for record in Splitter(sample, delimiter, quoting) if not is_blank(record.cells)]
     candidates = [record for record in records[:_HEADER_WITHIN] if not record.fault]
     if not candidates:
         return None

@@ -7,14 +7,15 @@ from collections.abc import Iterable
 from recaption.shards.errors import ShardError
 from recaption.shards.formats.base import ABSENT, Cell, Output, as_text
 from recaption.shards.formats.csv_layout import Layout
-from recaption.shards.formats.csv_text import Record, is_blank, is_quoted, quoted, unquoted
+from recaption.shards.formats.csv_quoting import BACKSLASHED
+from recaption.shards.formats.csv_text import Record, is_blank
 from recaption.shards.formats.encodings import encoding_name, has_surrogates, without_surrogates
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _BREAKS = re.compile(r"\r\n|[\t\r\n]")
 
 # A Cell's position says how it was spelled. From _MISSING on, it is the length of a row that ended before it.
-_BARE, _IN_QUOTES, _MISSING = range(3)
+_BARE, _IN_QUOTES, _BACKSLASHED, _MISSING = range(4)
 
 
 class Table:
@@ -34,28 +35,35 @@ class Table:
         return self._columns[name]
 
     def spell(self, text: str, neighbours: Iterable[str], short_row: bool = False) -> str:
-        layout = self.layout
+        layout, quoting = self.layout, self.layout.quoting
         if layout.never_quotes:
             text = _BREAKS.sub(" ", text)
-            return quoted(text) if is_quoted(text) else text
+            return quoting.quoted(text) if quoting.is_quoted(text) else text
         if layout.delimiter == "\t" and (short_row or "\n" in text or "\r" in text):
             text = text.replace("\t", " ")  # Or the record could be taken for full, unquoted rows.
         if layout.quotes_all_text or self._needs_quotes.search(text):
-            return quoted(text)
-        needless = (is_quoted(cell) and not self._needs_quotes.search(unquoted(cell)) for cell in neighbours)
-        return quoted(text) if any(needless) else text
+            return quoting.quoted(text)
+        needless = (
+            quoting.is_quoted(cell) and not self._needs_quotes.search(quoting.unquoted(cell))
+            for cell in neighbours
+        )
+        return quoting.quoted(text) if any(needless) else text
 
     def empty_cell(self, neighbours: Iterable[str]) -> str:
-        return '""' if self.layout.quotes_all_text and all(map(is_quoted, neighbours)) else ""
+        return (
+            '""'
+            if self.layout.quotes_all_text and all(map(self.layout.quoting.is_quoted, neighbours))
+            else ""
+        )
 
 
 class CsvRow:
-    __slots__ = ("_cells", "_length", "_table", "escaped", "fault")
+    __slots__ = ("_cells", "_length", "_quoting", "_table", "escaped", "fault")
     name = None
 
     def __init__(self, record: Record, table: Table) -> None:
         """Edits go into `record`. If the table has a new column, this makes room for it."""
-        self._table, self._cells = table, record.cells
+        self._table, self._cells, self._quoting = table, record.cells, table.layout.quoting
         self.fault, self.escaped = record.fault, False
         cells, width = record.cells, table.width
         if any(map(has_surrogates, cells)):
@@ -75,7 +83,9 @@ class CsvRow:
         if self.fault or index is None or index >= len(self._cells):
             return ABSENT
         spelling = self._cells[index]
-        return unquoted(spelling.lstrip(" ") if self._table.layout.spaced else spelling) or ABSENT
+        return (
+            self._quoting.unquoted(spelling.lstrip(" ") if self._table.layout.spaced else spelling) or ABSENT
+        )
 
     def cell(self, path: str) -> Cell | None:
         index = self._table.column(path)
@@ -86,10 +96,12 @@ class CsvRow:
         spelling = self._cells[index]
         if spelling in ("", '""') and spelling == self._empty(index):
             return None
-        literal = json.dumps(unquoted(spelling))
-        if not is_quoted(spelling):
+        literal = json.dumps(self._quoting.unquoted(spelling))
+        if not self._quoting.is_quoted(spelling):
             return Cell(literal, _BARE)
-        return Cell(_respelled(spelling, literal), _IN_QUOTES)
+        return Cell(
+            _respelled(spelling, literal), _BACKSLASHED if self._quoting is BACKSLASHED else _IN_QUOTES
+        )
 
     def put(self, path: str, value: Output | Cell | None) -> None:
         index, cells = self._table.column(path), self._cells
@@ -114,10 +126,12 @@ class CsvRow:
 
     def _restored(self, cell: Cell) -> str:
         text = str(cell.value)
-        if cell.position == _IN_QUOTES:
-            return _respelled(cell.literal, quoted(text))
+        if cell.position != _BARE:
+            # The cells that were replaced may have been all that showed the file's backslashes.
+            quoting = BACKSLASHED if cell.position == _BACKSLASHED else self._quoting
+            return _respelled(cell.literal, quoting.quoted(text))
         # The file may have been saved with another delimiter since.
-        return quoted(text) if self._table.layout.delimiter in text else text
+        return self._quoting.quoted(text) if self._table.layout.delimiter in text else text
 
     def _clear(self, index: int, length: int) -> None:
         """Empty a cell, and take away the padding that led up to it in a row that had `length` cells."""

@@ -6,10 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from recaption.shards.formats import limits
-
-_INSIDE_QUOTES = r'[^"]*(?:""[^"]*)*'
-_QUOTED = re.compile(rf' *"({_INSIDE_QUOTES})" *')
-_STAYS_OPEN = re.compile(_INSIDE_QUOTES)
+from recaption.shards.formats.csv_quoting import DOUBLED, Quoting
 
 
 @dataclass(slots=True)
@@ -21,21 +18,8 @@ class Record:
     fault: str | None = None
 
 
-def is_quoted(cell: str) -> bool:
-    return '"' in cell and _QUOTED.fullmatch(cell) is not None
-
-
-def unquoted(cell: str) -> str:
-    match = '"' in cell and _QUOTED.fullmatch(cell)
-    return match[1].replace('""', '"') if match else cell
-
-
-def quoted(text: str) -> str:
-    return '"' + text.replace('"', '""') + '"'
-
-
 def is_blank(cells: Iterable[str]) -> bool:
-    return not any(unquoted(cell).strip() for cell in cells)
+    return not any(DOUBLED.unquoted(cell).strip() for cell in cells)
 
 
 class Splitter:
@@ -44,10 +28,11 @@ class Splitter:
     Tab-separated files are often written with no quoting, so there such a quote is just a character.
     """
 
-    def __init__(self, lines: Iterable[str], delimiter: str, width: int = 0) -> None:
+    def __init__(self, lines: Iterable[str], delimiter: str, quoting: Quoting, width: int = 0) -> None:
         self._lines, self._delimiter, self._width = iter(lines), delimiter, width
         self._unread: deque[str] = deque()
-        self._cell = re.compile(rf' *"{_INSIDE_QUOTES}" *(?=[{re.escape(delimiter)}\r\n]|\Z)')
+        self._cell = re.compile(rf' *"{quoting.inside.pattern}" *(?=[{re.escape(delimiter)}\r\n]|\Z)')
+        self._stays_open = quoting.inside.fullmatch
         self._opening = re.compile(' *"')
 
     def __iter__(self) -> Iterator[Record]:
@@ -89,9 +74,9 @@ class Splitter:
         while True:
             opening = self._opening.match(text, start)
             match = opening and self._cell.match(text, start)
-            if opening and not match and _STAYS_OPEN.fullmatch(text, opening.end()):
+            if opening and not match and self._stays_open(text, opening.end()):
                 pieces = [text[start:]]
-                while len(pieces) == 1 or _STAYS_OPEN.fullmatch(pieces[-1]):
+                while len(pieces) == 1 or self._stays_open(pieces[-1]):
                     if size > limits.MAX_RECORD or not (line := self._next_line()):
                         return None
                     lines.append(line)

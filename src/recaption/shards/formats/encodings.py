@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from recaption.shards.errors import BrokenShardError, ShardError
 
@@ -21,6 +22,10 @@ _BYTE_ORDER_MARKS = {
 }
 _KEPT_BYTES = re.compile("([\udc00-\udcff]+)")
 _KEPT_WORDS = re.compile("[\udc00-\udcff]{4,}")
+# The start of an accented letter, a typographic mark or an emoji, cut off by the end of its text.
+_TORN_UTF8 = re.compile(
+    '(?:(?<![A-Z])[\udcc2\udcc3\udce2]|\udce2\udc80|\udcf0\udc9f[\udc80-\udcbf]?)(?=["\r\n]|\\Z)'
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NEWLINE = re.compile(r"\r\n|\r|\n")
 _ENOUGH_EVIDENCE = 10_000
@@ -54,24 +59,44 @@ def detect_encoding(head: bytes) -> str:
     return "utf-8"
 
 
-def utf8_or_windows_1252(chunks: Iterable[bytes]) -> str:
-    """Tell them apart by which most of the bytes beyond ASCII are. A few bad ones leave it UTF-8."""
+class _Evidence(NamedTuple):
+    """What lies beyond ASCII in some text."""
+
+    utf8: int
+    other: int
+    other_script: bool
+
+
+def _evidence(chunks: Iterable[bytes]) -> _Evidence:
     good = bad = bad_in_words = 0
     for text in codecs.iterdecode(chunks, "utf-8", "surrogateescape"):
         if text.isascii():
             continue
-        kept = sum(map(len, _KEPT_BYTES.findall(text)))
-        good += len(text) - len(text.encode("ascii", "ignore")) - kept
-        bad += kept
-        bad_in_words += sum(map(len, _KEPT_WORDS.findall(text)))
+        good += len(text) - len(text.encode("ascii", "ignore"))
+        if has_surrogates(text):
+            kept = sum(map(len, _KEPT_BYTES.findall(text))) - sum(map(len, _TORN_UTF8.findall(text)))
+            good, bad = good - kept, bad + kept
+            bad_in_words += sum(map(len, _KEPT_WORDS.findall(text)))
         if good + bad > _ENOUGH_EVIDENCE:
             break
-    if good >= bad:
-        return "utf-8"
     # Western words have an accent or two. Whole words beyond ASCII are another script.
-    if bad_in_words > max(bad // 2, 12):
+    return _Evidence(good, bad, bad_in_words > max(bad // 2, 12))
+
+
+def utf8_or_windows_1252(chunks: Iterable[bytes]) -> str:
+    """Tell them apart by which most of the bytes beyond ASCII are. A few bad ones leave it UTF-8."""
+    evidence = _evidence(chunks)
+    if evidence.utf8 >= evidence.other:
+        return "utf-8"
+    if evidence.other_script:
         raise ShardError("its encoding is neither Unicode nor Windows-1252: save it as UTF-8")
     return WINDOWS_1252
+
+
+def is_plainly_windows_1252(chunks: Iterable[bytes]) -> bool:
+    """For text that should be UTF-8, where bad bytes beside good ones are more likely to be damage."""
+    evidence = _evidence(chunks)
+    return evidence.other > 10 * evidence.utf8 and not evidence.other_script
 
 
 def encoding_name(encoding: str) -> str:

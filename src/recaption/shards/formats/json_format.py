@@ -3,12 +3,21 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 from recaption.shards.errors import BrokenShardError, ShardError
 from recaption.shards.formats import json_text
 from recaption.shards.formats.base import Row, View, Written
-from recaption.shards.formats.encodings import BOM, encoding_name, has_surrogates
+from recaption.shards.formats.encodings import (
+    BOM,
+    WINDOWS_1252,
+    can_encode,
+    encode_kept,
+    encoding_name,
+    has_surrogates,
+    is_plainly_windows_1252,
+)
 from recaption.shards.formats.json_cursor import Cursor
 from recaption.shards.formats.json_records import Records
 from recaption.shards.formats.json_row import JsonRow, Piece
@@ -16,6 +25,7 @@ from recaption.shards.formats.json_text import WHITESPACE
 from recaption.shards.formats.streams import Sink, Source
 
 _BEFORE_A_LINE = BOM + WHITESPACE  # Files joined by `cat` have marks in the middle.
+_BEYOND_ASCII = re.compile(r"[^\0-\x7f]")
 _OPENS_A_DOCUMENT = re.compile(r'\[\s*(\{|\]\s*$)|\{[ \t]*[\r\n]\s*"')
 
 
@@ -25,8 +35,8 @@ class JsonFormat:
         self._lines = lines
 
     def read(self, file: BinaryIO, view: View) -> Iterator[Row]:
-        source = Source(file)
-        for piece in _pieces(source, view, self._has_lines(source)):
+        source, lines = self._open(file)
+        for piece in _pieces(source, view, lines):
             if not isinstance(piece, str):
                 yield piece
 
@@ -40,8 +50,9 @@ class JsonFormat:
         *,
         drop_column: bool = False,
     ) -> Written:
-        source = Source(file)
-        lines, ascii_only = self._has_lines(source), source.is_ascii()
+        source, lines = self._open(file)
+        is_legacy = source.encoding == WINDOWS_1252
+        ascii_only = source.is_ascii()
         sink = Sink(out, source, keeps_bad_bytes=lines)
         for piece in _pieces(source, view, lines):
             if isinstance(piece, str):
@@ -49,9 +60,15 @@ class JsonFormat:
             else:
                 piece.ascii_only = ascii_only
                 edit(piece)
-                sink.write(piece.text)
-        sink.finish()
-        return Written()
+                sink.write(_for_windows_1252(piece) if is_legacy else piece.text)
+        return Written(notes=sink.finish(lambda copy: _is_windows_1252(copy, lines)))
+
+    def _open(self, file: BinaryIO) -> tuple[Source, bool]:
+        source = Source(file)
+        lines = self._has_lines(source)
+        if _is_windows_1252(source, lines):
+            source.encoding = WINDOWS_1252
+        return source, lines
 
     def _has_lines(self, source: Source) -> bool:
         head = source.head.decode(source.encoding, "replace").lstrip(_BEFORE_A_LINE)
@@ -64,6 +81,29 @@ class JsonFormat:
             return first is not None or not _OPENS_A_DOCUMENT.match(head)
         # An object of rows with another after it is a damaged shard, not a record.
         return isinstance(first, dict) and not all(isinstance(value, dict) for value in first.values())
+
+
+def _is_windows_1252(source: Source, lines: bool) -> bool:
+    if not (source.is_unmarked and is_plainly_windows_1252(source.chunks())):
+        return False
+    return not lines or is_plainly_windows_1252(_whole_lines(source))
+
+
+def _whole_lines(source: Source) -> Iterator[bytes]:
+    """Those beyond ASCII. The bytes of a torn or damaged line say nothing of the file's encoding."""
+    for line in source.lines():
+        with suppress(ValueError, RecursionError):
+            if not line.isascii() and json.loads(line):
+                yield encode_kept(line, "utf-8")
+
+
+def _for_windows_1252(row: JsonRow) -> str:
+    """Escapes hold the characters that it lacks."""
+    if row.fault or can_encode(row.text, WINDOWS_1252):
+        return row.text
+    return _BEYOND_ASCII.sub(
+        lambda c: c[0] if can_encode(c[0], WINDOWS_1252) else json.dumps(c[0])[1:-1], row.text
+    )
 
 
 def _pieces(source: Source, view: View, lines: bool) -> Iterator[Piece]:

@@ -4,7 +4,7 @@ import codecs
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
 from recaption.shards.errors import BrokenShardError, ShardError
@@ -12,6 +12,7 @@ from recaption.shards.formats import limits
 from recaption.shards.formats.encodings import (
     BOM,
     KEEP_BAD_BYTES,
+    WINDOWS_1252,
     detect_encoding,
     encode_kept,
     encoding_name,
@@ -90,6 +91,11 @@ class Source:
                 raise ShardError(f"it is {what}")
         self.encoding = detect_encoding(self.head)
 
+    @property
+    def is_unmarked(self) -> bool:
+        """Whether nothing at its start tells UTF-8 from Windows-1252."""
+        return self.encoding == "utf-8" and not self.head.startswith(codecs.BOM_UTF8)
+
     def chunks(self) -> Iterator[bytes]:
         stream = self._open()
         while chunk := stream.read(CHUNK):
@@ -141,6 +147,7 @@ class Sink:
         self.encoding = source.encoding
         self._out, self._compressed, self._keeps_bad_bytes = out, source.compressed, keeps_bad_bytes
         self._pieces: list[str] = []
+        self._notes: list[str] = []
         self._waiting = 0
         self._start()
 
@@ -150,15 +157,26 @@ class Sink:
         if self._waiting >= CHUNK:
             self._flush()
 
-    def finish(self) -> None:
-        self._flush()
-        if self._compressed:
-            self._out.write(self._deflate.flush())
+    def finish(self, is_windows_1252: Callable[[Source], bool]) -> list[str]:
+        """Gives notes for the user. Only its text shows a file to be Windows-1252, and that has changed."""
+        self._end()
+        if self.encoding == WINDOWS_1252:
+            copy = Source(self._out)
+            is_misread = not (is_windows_1252(copy) or copy.is_ascii())
+            self._out.seek(0, io.SEEK_END)
+            if is_misread:
+                self._recode("with its new text it would no longer be known for Windows-1252")
+                self._end()
+        return self._notes
 
     def switch_to_utf8(self) -> None:
+        self._end()
+        self._recode("Windows-1252 lacks a new character")
+
+    def _recode(self, why: str) -> None:
         """Encode again all that was written, with a byte-order mark. The only scratch space is `out`."""
         out = self._out
-        self.finish()
+        self._notes.append(f"written as UTF-8 with a byte-order mark: {why}")
         old_size = out.tell()
         written = Source(out, old_size)
         texts = codecs.iterdecode(written.chunks(), self.encoding, KEEP_BAD_BYTES)
@@ -178,6 +196,11 @@ class Sink:
     def _start(self) -> None:
         # zlib's own gzip header has no name and no time, so equal text gives equal bytes.
         self._deflate = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=16 + zlib.MAX_WBITS)
+
+    def _end(self) -> None:
+        self._flush()
+        if self._compressed:
+            self._out.write(self._deflate.flush())
 
     def _flush(self) -> None:
         text = "".join(self._pieces)
