@@ -6,11 +6,13 @@ import sys
 import threading
 
 import pytest
+import tokenizers
 
 from recaption.cli import ticker
 from recaption.shards.shard import Shard
 from recaption.worker import audit
 from recaption.worker.audit_text import Duplicates
+from tests.data_sets import FORMATS, Data, make_rows
 from tests.fakes import FIELD, SOURCE, rewritten
 from tests.tars import make_tar
 
@@ -203,3 +205,23 @@ def test_a_slow_walk_reports_progress_within_a_shard(monkeypatch):
     with ticker.ticking("ab", "reading", "shard", lambda: 1234) as items:
         assert (next(items), next(items), heard.wait(60)) == ("a", "b", True)
     assert lines[-1].startswith("reading: 1 of 2 shards, 1,234 rows, ")
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_every_format_gets_the_same_audit(folder, kind):
+    data = Data(folder.path, kind).write(make_rows("A dog", "A dog", "MUTE", "A big grey cat sleeps"))
+    folder.rewrite(*data.flags)
+    field = audited(folder, "--check", "--max-words", 8)["fields"][FIELD]
+    assert (field["done"], field["reasons"], field["words"]["max"]) == (3, {"empty": 1}, 9)
+    assert (field["duplicates"]["rows"], field["check"]["reasons"]) == (1, {"over_budget": 1})
+
+
+def test_check_counts_tokens_with_the_tokenizer_that_is_named(folder, tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    (tmp_path / "words").mkdir()
+    words.save(str(tmp_path / "words" / "tokenizer.json"))
+    folder.write({"fits": "A dog", "over": "A big dog"})
+    folder.rewrite()
+    rows = listed(folder, "--max-caption-tokens", 7, "--caption-tokenizer", tmp_path / "words")
+    assert {key: row["detail"] for key, row in rows.items()} == {"over": "it has 8 tokens; the limit is 7"}

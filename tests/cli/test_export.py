@@ -11,6 +11,7 @@ import pytest
 
 from recaption.shards import disk
 from recaption.worker import export_tar
+from tests.data_sets import Data, make_rows
 from tests.fakes import FIELD, Crash, rewritten, run_command
 from tests.tars import library_samples, make_tar
 
@@ -348,3 +349,36 @@ def test_a_mistake_gets_one_line(folder, target, flags, message):
     shown = target.export(*flags)
     assert (shown.code, len(shown.errors), target.path.exists()) == (2, 1, False)
     assert message in shown.errors[0]
+
+
+def test_following_the_advice_exports_a_tar_whose_json_lacks_a_key(folder, target):
+    add_shard(folder, keys=[*CAPTIONS, "4"])
+    folder.rewrite()
+    refused = target.export("--on-failed", "drop")
+    assert (refused.code, "lacks 1 key" in refused.out, "rewrite --format tar" in refused.out) == (
+        75,
+        True,
+        True,
+    )
+    folder.rewrite("--format", "tar")
+    assert (target.export("--on-failed", "drop").code, target.samples()) == (0, expected())
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_captions_in_another_format_beside_the_tars_are_named_as_the_cause(folder, target, kind):
+    Data(folder.path, kind).write(make_rows(1))
+    make_tar(folder.path / "a.tar", [("r000.jpg", media("r000")), ("r000.txt", "A dog runs")])
+    folder.rewrite("--format", kind)
+    refused = target.export()
+    assert (refused.code, f"no captions from {kind} shards" in refused.errors[0]) == (2, True)
+    folder.rewrite("--format", "tar", "--caption_key", "txt", "--output_key", "short")
+    assert target.export("--output_key", "short").code == 0
+    assert target.samples() == expected({"r000": "A dog runs"})
+
+
+def test_a_tar_with_no_sample_left_does_not_stop_a_loader(folder, target):
+    add_shard(folder, "a", {"9": "MUTE"})
+    add_shard(folder, "b")
+    folder.rewrite()
+    assert (target.export("--on-failed", "drop").code, target.index()) == (0, ["a.tar", "b.tar"])
+    assert (target.samples(), len(target.by_wids())) == ([], len(CAPTIONS))

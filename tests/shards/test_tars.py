@@ -179,3 +179,13 @@ def test_reading_a_tar_leaves_torch_unloaded(tmp_path):
     )
     command = [sys.executable, "-c", code, make_tar(tmp_path / "a.tar", PAIRS)]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "3 set()\n"
+
+
+def test_a_webdataset_that_is_laid_out_differently_is_imported_whole(tmp_path, monkeypatch):
+    path = make_tar(tmp_path / "a.tar", PAIRS)
+    usual = [(sample.key, list(sample.members)) for sample in read_samples(path)]
+    monkeypatch.delitem(sys.modules, tars._library().__name__)
+    monkeypatch.setattr(tars, "find_spec", lambda name: None)
+    monkeypatch.setattr(tars, "_library", tars._library.__wrapped__)
+    assert tars._library().__name__ == "webdataset.tariterators"
+    assert [(sample.key, list(sample.members)) for sample in read_samples(path)] == usual

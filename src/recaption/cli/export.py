@@ -115,10 +115,13 @@ def _print_left(report: ExportReport, history: History) -> None:
     has_captions = history.live_runs or report.counts["captioned"] or report.refused_counts["captioned"]
     if pending and not has_captions:
         print(f"Nothing has been written to {history.field!r} here: check --output_key and --captions_dir.")
-    elif pending:
+    elif without_row := report.refused_counts["without_row"]:
         print(
-            "`recaption rewrite` finishes pending rows, and `recaption status` lists keys that a JSON lacks."
+            f"The JSON lacks {plural(without_row, 'key')} of its tar: `recaption status` lists them, "
+            "and `rewrite --format tar` gives them rows."
         )
+    elif pending:
+        print("`recaption rewrite` finishes pending rows.")
     if failed:
         print("Try the failed rows again with `rewrite --retry-failed`, or give --on-failed drop or source.")
     if report.failed:

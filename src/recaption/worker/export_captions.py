@@ -32,7 +32,7 @@ class Captions:
     member: str
     by_key: dict[str, bytes] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
-    """Samples by outcome, and as `without_sample` the rows that only the JSON has."""
+    """Samples by outcome; `without_sample` counts keys that only the JSON has, `without_row` the tar."""
     first: dict[str, str] = field(default_factory=dict)
     """The first key with each outcome."""
 
@@ -86,6 +86,8 @@ def _samples(each: Input, counts: Counter[str]) -> Iterator[tuple[str, str, RowL
             yield row.key, row.state, row
         else:
             counts["without_sample"] += 1
+    if unmatched:
+        counts["without_row"] = len(unmatched)
     yield from ((key, "pending", None) for key in unmatched)
 
 

@@ -41,7 +41,12 @@ def find_tars(location: Location, field: str) -> DataSet:
     beside = _shards_in(location, field, "tar") if location.is_folder and not location.info_path else []
     has_tars = beside or any(shard.tar for shard in data.shards)
     if not has_tars or data.layout.format not in ("json", "tar") or data.layout.records:
-        advice = "give --format tar" if beside else "data without tars is ready for training as it is"
+        kind = "nested records" if data.layout.records else f"{data.layout.format} shards"
+        advice = (
+            f"it takes no captions from {kind}, so caption the tars with `rewrite --format tar`"
+            if has_tars
+            else "data without tars is ready for training as it is"
+        )
         raise InputError(f"export needs tars with keyed JSON beside them, not {location.data_path}: {advice}")
     listed = {shard.name for shard in data.shards}
     return replace(data, shards=data.shards + [shard for shard in beside if shard.name not in listed])
