@@ -90,3 +90,10 @@ class TestGivingUp:
     def test_it_can_be_turned_off(self, folder, flag):
         folder.write({str(index): f"A dog, {index}" for index in range(WINDOW)})
         assert folder.rewrite(flag, generator=Parrot("A dog.")).code == 0
+
+
+def test_failures_that_only_finish_together_raise_no_alarm(folder):
+    folder.write({str(row): f"{'MUTE' if row % 4 == 0 else 'Caption'} {row}" for row in range(280)})
+    one_batch = FakeGenerator(capacity=512)
+    outcome = folder.rewrite("--max-attempts", 2, "--max-failed", 0.3, generator=one_batch)
+    assert (outcome.code, folder.counts()) == (0, (210, 70, 0))

@@ -42,6 +42,7 @@ class _Row:
 
     shard: _OpenShard
     task: Task
+    number: int  # Counts the job's rows as they are submitted.
 
 
 class Job:
@@ -161,7 +162,9 @@ class Job:
             writer.share()
             self._open.append(opened)
             owned.pop_all()
-        self._unsubmitted = (_Row(opened, task) for task in backlog)
+        self._unsubmitted = (
+            _Row(opened, task, number) for number, task in enumerate(backlog, self._tasks_found)
+        )
         self._tasks_found += backlog.count
         self._shards_with_tasks += 1
         self._show_progress()
@@ -176,8 +179,9 @@ class Job:
             results = self._rewriter.poll()
         entries: defaultdict[_OpenShard, list[Entry]] = defaultdict(list)
         for result in results:
-            shard = result.key.shard
-            entries[shard].append(self._results.entry(shard.part, shard.run, result.key.task, result))
+            row: _Row = result.key
+            entries[row.shard].append(self._results.entry(row.shard.part, row.shard.run, row.task, result))
+            self._results.watch(row.number, row.shard.part, row.task, result)
         for shard, finished in entries.items():
             shard.writer.record(finished)
             shard.unfinished -= len(finished)

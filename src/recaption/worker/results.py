@@ -23,6 +23,8 @@ class Results:
         is_watched = plan.rewriter.recipe.checked and not (options.keep_going or options.mode.recheck)
         self._watchdog = Watchdog() if is_watched else None
         self._latest: deque[tuple[Part, str | None]] = deque(maxlen=_REMEMBERED_ROWS)
+        self._unwatched: dict[int, tuple[Task, Result]] = {}
+        self._watched = 0
         self._reasons_shown: set[str] = set()
         self._repeated: str | None = None
         self.alarm: str | None = None  # Why the job should stop.
@@ -34,10 +36,6 @@ class Results:
             detail = f"the row has no field {', '.join(map(repr, lacking))}"
         if result.reason:
             self.show_first(part, task.key, result.reason, detail)
-        if self._watchdog and not task.attempts:
-            self._latest.append((part, result.text))
-            if not self.alarm and (alarm := self._watchdog.observe(task.source, result)):
-                self.alarm, self._repeated = alarm, result.text
         return Entry(
             key=task.key,
             field=goal.field,
@@ -52,6 +50,18 @@ class Results:
             last_text=result.last_text and result.last_text[:MAX_LAST_TEXT],
             retry=task.attempts > 0,
         )
+
+    def watch(self, number: int, part: Part, task: Task, result: Result) -> None:
+        """In the order of submission: failures finish last, and would make a batch's tail look hopeless."""
+        if not self._watchdog:
+            return
+        self._latest.append((part, result.text))
+        self._unwatched[number] = task, result
+        while self._watched in self._unwatched:
+            task, result = self._unwatched.pop(self._watched)
+            self._watched += 1
+            if not (self.alarm or task.attempts) and (alarm := self._watchdog.observe(task.source, result)):
+                self.alarm, self._repeated = alarm, result.text
 
     def show_first(self, part: Part, key: str, reason: str, detail: str) -> None:
         if reason not in self._reasons_shown:
