@@ -176,6 +176,12 @@ class Rewriter:
         self._in_flight -= len(results)
         return results
 
+    def fail_faulty(self, detail: str) -> None:
+        """After `poll` raised over one caption, fail that one as `error`, so that it is not tried again."""
+        if not self._ended or self._ended[0].finish_reason == "error":
+            raise RuntimeError("the fault is not one caption's")
+        self._ended[0] = Completion(self._ended[0].key, "", "error", detail=detail)
+
     def abort(self, keys: Iterable[Hashable] | None = None) -> None:
         """Forget the captions with these keys, or else everything in flight."""
         gone = None if keys is None else set(keys)

@@ -152,7 +152,7 @@ class Dispatcher:
                 results = self._rewriter.poll()
             except Exception as error:  # A check, or a retry's prompt: the engine has no part in either.
                 log_fault("an answer could not be checked or retried", error)
-                self._model.fail_polled("its answer could not be checked or retried")
+                self._rewriter.fail_faulty("its answer could not be checked or retried")
                 continue
             if not results and not self._model.has_ended:
                 return

@@ -27,7 +27,6 @@ class SharedModel(LocalGenerator):
         self._metrics = metrics
         self._awaiting_token: dict[Hashable, float] = {}
         self._owners: WeakKeyDictionary[Hashable, int] = WeakKeyDictionary()  # For as long as it is retried.
-        self._polled: Completion | None = None
 
     def submit(self, key: Hashable, request: ChatRequest) -> None:
         if self.starting:
@@ -56,15 +55,7 @@ class SharedModel(LocalGenerator):
         return bool(self._ended)
 
     def poll(self) -> list[Completion]:
-        """One at a time, so that a fault in judging it is known to be its own."""
-        self._polled = self._ended.pop(0) if self._ended else None
-        return [self._polled] if self._polled else []
-
-    def fail_polled(self, detail: str) -> None:
-        """Report the last polled request again, as an error, which is neither checked nor retried."""
-        if self._polled is None or self._polled.finish_reason == "error":
-            raise RuntimeError("the rewriter fails whatever it is given")
-        self._ended.insert(0, Completion(self._polled.key, "", "error", detail=detail))
+        return super().poll() if self._ended else []
 
     def abort(self, keys: Iterable[Hashable]) -> None:
         super().abort(keys := list(keys))
