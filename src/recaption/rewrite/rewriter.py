@@ -12,10 +12,11 @@ from typing import Any
 from recaption.engine.args import DEFAULT_MODEL, EngineArgs
 from recaption.rewrite.checks import Failure
 from recaption.rewrite.generator import Completion, Generator
-from recaption.rewrite.recipe import Output, Recipe
+from recaption.rewrite.recipe import Recipe
 from recaption.rewrite.recipe_file import choose_recipe
 from recaption.rewrite.shorten import shortened
 from recaption.rewrite.values import check_value
+from recaption.shards.formats.base import Output, as_text
 
 DEFAULT_MAX_ATTEMPTS = 4
 REMEMBERED_PROMPTS = 16_384
@@ -216,8 +217,7 @@ class Rewriter:
         if isinstance(verdict, Failure):
             result = Result(None, None, *verdict, last_text=completion.text.strip() if answered else None)
         else:
-            text = verdict if isinstance(verdict, str) else json.dumps(verdict, ensure_ascii=False)
-            result = Result(None, text, value=verdict)
+            result = Result(None, as_text(verdict), value=verdict)
         result = replace(
             result, attempts=work.attempt, prompt_tokens=work.prompt_tokens, new_tokens=work.new_tokens
         )
