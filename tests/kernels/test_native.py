@@ -2,8 +2,10 @@ import gc
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -101,3 +103,17 @@ except RecaptionError as error:
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "reference (plain torch) kernels" in output
     assert "the compiled CPU kernels are missing" in output
+
+
+@pytest.mark.parametrize("kernels", NATIVE_KERNEL_SETS)
+def test_ceilings_are_rates_that_a_chip_can_have_and_are_not_counted_as_work(kernels):
+    backend = choose_backend("cpu", kernels, 2)
+    # A loop that the compiler had dropped would pass the upper limits.
+    assert 0 < backend.int8_ceiling() < 1e13
+    assert 0 < backend.read_bandwidth(np.ones((1 << 25) + 3, np.uint8)) < 2e12
+    with pytest.raises(ValueError, match="empty"):
+        backend.read_bandwidth(np.ones(0, np.uint8))
+    assert backend.native_seconds == 0
+    start = time.perf_counter()
+    backend.quantize(torch.ones(40, 64))
+    assert 0 < backend.native_seconds < time.perf_counter() - start

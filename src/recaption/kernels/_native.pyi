@@ -51,7 +51,10 @@ class Kernels:
     panel_width: int
     dot_depth: int
     weight_offset: int
+    native_seconds: float
     def __init__(self, name: str, threads: int, /) -> None: ...
+    def int8_ceiling(self) -> float: ...
+    def read_bandwidth(self, buffer: NDArray[np.uint8]) -> float: ...
     def quantize(
         self,
         input: _Floats,

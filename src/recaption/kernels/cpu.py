@@ -33,6 +33,23 @@ class CpuBackend:
     def describe(self) -> str:
         return self._description
 
+    @property
+    def native_seconds(self) -> float:
+        """The wall time spent inside the kernels so far. Checking and converting arguments is left out."""
+        return self._kernels.native_seconds
+
+    def int8_ceiling(self) -> float:
+        """Operations a second of byte dot products into int32, on registers alone and on all threads.
+
+        One reading takes about 0.1 s. On AVX2 it times vpmaddubsw, vpmaddwd and vpaddd, the usual stand-in
+        for VNNI's one instruction, which a GEMM that sums in 16 bits for a while can outrun.
+        """
+        return self._kernels.int8_ceiling()
+
+    def read_bandwidth(self, buffer: NDArray[np.uint8]) -> float:
+        """Bytes a second in one pass on all threads. Write to `buffer` first, or it is one page of zeros."""
+        return self._kernels.read_bandwidth(buffer)
+
     def take_rows(self, table: Tensor, rows: Tensor) -> Tensor:
         # In numpy, because torch would wake its own threads, which then spin on the kernels' cores.
         if table.dtype == torch.bfloat16:

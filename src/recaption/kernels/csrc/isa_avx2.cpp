@@ -24,6 +24,11 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   return sum;
 }
 
+// Each half of a lane saturates at 16 bits.
+INLINE Ints dot_bytes(Ints sum, Ints a, Ints b) {
+  return dot_pairs(sum, (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b), splat(0x00010001));
+}
+
 INLINE Ints load_weights(const int8_t* bytes) { return load_pairs(bytes); }
 INLINE Ints dot_weights(Ints sum, Ints weights, Ints row) { return dot_pairs(sum, weights, row); }
 

@@ -34,12 +34,14 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   return sum;
 }
 
-INLINE Ints load_weights(const int8_t* bytes) { return load<Ints>(bytes); }
-
-INLINE Ints dot_weights(Ints sum, Ints weights, Ints row) {
-  VNNI(dpbusd, sum, weights, row);
+INLINE Ints dot_bytes(Ints sum, Ints a, Ints b) {
+  VNNI(dpbusd, sum, a, b);
   return sum;
 }
+
+INLINE Ints load_weights(const int8_t* bytes) { return load<Ints>(bytes); }
+
+INLINE Ints dot_weights(Ints sum, Ints weights, Ints row) { return dot_bytes(sum, weights, row); }
 
 constexpr int kPartialDepth = 1 << 17;  // The sums are 32 bits wide already.
 

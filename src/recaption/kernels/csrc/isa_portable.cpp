@@ -33,6 +33,11 @@ INLINE Ints dot_weights(Ints sum, Ints weights, Ints row) {
   return sum + first_of_pairs(products) + second_of_pairs(products);
 }
 
+INLINE Ints dot_bytes(Ints sum, Ints a, Ints b) {
+  const ShortPairs even = (ShortPairs)((Unsigned)b << 8) >> 8, odd = (ShortPairs)b >> 8;
+  return dot_weights(dot_weights(sum, a & 0x00ff00ff, (Ints)even), a >> 8 & 0x00ff00ff, (Ints)odd);
+}
+
 constexpr int kPartialDepth = 32;  // 16 products of a nibble and a byte fit a 16-bit sum.
 
 INLINE Ints dot_nibbles(Ints partial, Ints nibbles, Ints row) {

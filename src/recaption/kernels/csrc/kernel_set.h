@@ -2,6 +2,7 @@
 //   multiply_add   a * b + c
 //   load_pairs     two bytes a lane, widened to 16 bits each
 //   dot_pairs      sum + the dot product of each lane's two 16-bit values
+//   dot_bytes      sum + the dot product of each lane's four unsigned and four signed bytes
 //   load_weights   one lane's worth of packed weights a lane
 //   dot_weights    sum + the dot product of each lane's weights and Activations
 //   dot_nibbles    partial + the dot product of each lane's four nibbles and four signed bytes
@@ -13,6 +14,7 @@
 #include "vector_math.h"
 // The kernels build on the helpers above.
 #include "attention.h"
+#include "ceilings.h"
 #include "kv_write.h"
 #include "matmul_int4.h"
 #include "matmul_int8.h"
@@ -33,7 +35,8 @@ void matmul(ThreadPool& pool, const Matmul& job) {
 }
 
 constexpr KernelSet kernel_set(const char* name) {
-  return {name, kPanelWidth, kDotDepth, kWeightOffset, quantize, matmul, write_kv, attend};
+  return {name,   kPanelWidth, kDotDepth, kWeightOffset,      quantize,
+          matmul, write_kv,    attend,    multiply_registers, read_memory};
 }
 
 }  // namespace

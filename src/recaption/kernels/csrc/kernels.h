@@ -100,6 +100,8 @@ struct KernelSet {
   void (*matmul)(ThreadPool&, const Matmul&);
   void (*write_kv)(ThreadPool&, const Attention&);
   void (*attend)(ThreadPool&, const Attention&);
+  int64_t (*multiply_registers)(ThreadPool&, int64_t tasks);  // Returns the operations done.
+  void (*read_memory)(ThreadPool&, const uint8_t* memory, int64_t bytes);
 };
 
 extern const KernelSet kAvx512Vnni, kAvx2, kPortable;

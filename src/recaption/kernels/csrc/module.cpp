@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <chrono>
 #include <stdexcept>
 
 #include "arguments.h"
@@ -71,14 +72,38 @@ class Kernels {
     run(set.attend, job);
   }
 
+  double int8_ceiling() {
+    constexpr double kReadingSeconds = 0.1;
+    constexpr int kTasksPerThread = 128;  // So many that threads hardly wait for the last one.
+    double operations = 0, seconds = 0;
+    while (seconds < kReadingSeconds) {
+      seconds +=
+          timed([&] { operations += set.multiply_registers(pool_, kTasksPerThread * pool_.threads()); });
+    }
+    return operations / seconds;
+  }
+
+  double read_bandwidth(nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu> buffer) {
+    require(buffer.size() > 0, "the buffer is empty");
+    return buffer.size() / timed([&] { set.read_memory(pool_, buffer.data(), buffer.size()); });
+  }
+
   const KernelSet& set;
+  double native_seconds = 0;  // Guarded by the GIL.
 
  private:
   template <class Job>
   void run(void (*kernel)(ThreadPool&, const Job&), const Job& job) {
+    native_seconds += timed([&] { kernel(pool_, job); });
+  }
+
+  template <class Work>
+  double timed(const Work& work) {
     nb::gil_scoped_release released;
     std::lock_guard lock(one_caller_);
-    kernel(pool_, job);
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
   ThreadPool pool_;
@@ -121,6 +146,9 @@ NB_MODULE(_native, module) {
       .def_prop_ro("panel_width", [](const Kernels& self) { return self.set.panel_width; })
       .def_prop_ro("dot_depth", [](const Kernels& self) { return self.set.dot_depth; })
       .def_prop_ro("weight_offset", [](const Kernels& self) { return self.set.weight_offset; })
+      .def_ro("native_seconds", &Kernels::native_seconds)
+      .def("int8_ceiling", &Kernels::int8_ceiling)
+      .def("read_bandwidth", &Kernels::read_bandwidth, "buffer"_a.noconvert())
       .def("quantize", &Kernels::quantize, "input"_a, "gain"_a.none(), "epsilon"_a, "rotated"_a,
            "order"_a.none(), "codes"_a.noconvert(), "scales"_a.noconvert(), "sums"_a.noconvert())
       .def("matmul", &Kernels::matmul, "codes"_a, "scales"_a, "sums"_a, "matrix"_a, "epilogue"_a,

@@ -35,6 +35,7 @@ class ThreadPool {
   ~ThreadPool();
 
   void run(int64_t count, int64_t scratch_bytes, Task task, const void* context);
+  int threads() const { return shares_.size(); }
   Scratch& shared() { return shared_; }
 
  private:
