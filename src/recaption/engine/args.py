@@ -54,7 +54,7 @@ class EngineArgs:
     omit_prompt: bool = _option(False, "leave the prompt out of the text (commands always do)")
     seed: int = _option(0, "seed of a command's sampling; the engine takes one with each request", type=int)
     benchmarking: bool = _option(False, argparse.SUPPRESS)
-    tensor_parallel_size: int = _option(1, "only 1 is supported", "-tp", type=int)
+    tensor_parallel_size: int = _option(1, "cards or CPU processes that share the model", "-tp", type=int)
     pipeline_parallel_size: int = _option(1, argparse.SUPPRESS, "-pp", type=int)
     kv_cache_dtype: str = _option("int8", argparse.SUPPRESS, choices=("auto", "int8"))
     run_vlm: bool = _option(False, argparse.SUPPRESS)
@@ -115,7 +115,9 @@ class EngineArgs:
             raise InputError(f"gpu_memory_utilization must be in (0, 1], not {self.gpu_memory_utilization}")
         if self.kernels not in KERNEL_CHOICES:
             raise InputError(f"unknown kernels {self.kernels!r}; choose from {', '.join(KERNEL_CHOICES)}")
-        if self.tensor_parallel_size != 1 or self.pipeline_parallel_size != 1:
-            raise InputError("tensor_parallel_size and pipeline_parallel_size above 1 are not supported")
+        if self.tensor_parallel_size < 1:
+            raise InputError(f"tensor_parallel_size must be at least 1, not {self.tensor_parallel_size}")
+        if self.pipeline_parallel_size != 1:
+            raise InputError("pipeline_parallel_size above 1 is not supported; use tensor_parallel_size")
         if self.run_vlm:
             raise InputError("run_vlm is not supported: the engine runs text models")

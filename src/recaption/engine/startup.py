@@ -1,26 +1,33 @@
 """From EngineArgs to a loaded model and its KV cache."""
 
+import dataclasses
 import logging
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from recaption.engine.args import EngineArgs
-from recaption.engine.identity import choose_precision, locate_model
+from recaption.engine.cache_layout import CacheLayout
+from recaption.engine.identity import ModelFolders, choose_precision, locate_model
 from recaption.engine.kv_plan import CacheConfig, plan_cache, spare_memory
+from recaption.engine.leader import Leader, rank_devices
+from recaption.engine.ranks import Ranks
+from recaption.engine.replay import lead
 from recaption.engine.runner import LOGIT_ROWS, Runner
 from recaption.errors import InputError
 from recaption.kernels.backend import HEAD_MULTIPLE, PAGE_TOKENS, Backend, KVCache
 from recaption.kernels.choice import choose_backend
 from recaption.kernels.host import usable_cpus
 from recaption.kernels.memory import return_freed_memory
-from recaption.kernels.torch_cache import TorchCache
 from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
+from recaption.models.decoder import Decoder
 from recaption.models.loader import DecoderLoader
 from recaption.models.projections import Projections
+from recaption.models.split import Split, check_size
 from recaption.models.tokenizer import load_tokenizer
 from recaption.quant.formats.readers import import_notes, open_reader
 from recaption.quant.formats.recognise import Format, Quantization, recognise
@@ -50,13 +57,67 @@ class LoadedModel:
     tokenizer: Any
     eos_ids: frozenset[int]
     runner: Runner
+    backend: Backend
+    check: Callable[[], None]
+    """Raises if a rank is lost. Call it after waiting for a pass's results, which are void if it does."""
+    close: Callable[[], None]
+    """Ends the other ranks. That also happens once the runner is collected, and at exit."""
+
+
+@dataclass(frozen=True)
+class ModelPart:
+    """What one rank holds. At a tensor-parallel size of 1, that is the whole model."""
+
+    model_config: ModelConfig
+    config: DecoderConfig
+    decoder: Decoder
+    layout: CacheLayout
+    spare_bytes: int
+    """What all ranks together should have left for the cache, as estimated before the weights were read."""
 
 
 def load_model(args: EngineArgs) -> LoadedModel:
     args.check()
+    size = args.tensor_parallel_size
+    if size > 1:
+        args = dataclasses.replace(args, threads=max(1, (args.threads or usable_cpus()) // size))
     backend = start_backend(args)
+    devices = rank_devices(backend.device, size) if size > 1 else [backend.device]
     folders = locate_model(args)
     config = DecoderConfig.read(folders.config)
+    check_size(config, size)
+    ranks = Leader(args, folders, devices) if size > 1 else Ranks()
+    with ranks.in_step():
+        tokenizer = load_tokenizer(folders.tokenizer, args.tokenizer_mode == "slow", args.trust_remote_code)
+        part, cache_config, cache = start_rank(args, folders, backend, ranks)
+    decoder = part.decoder
+    if isinstance(ranks, Leader):
+        decoder, cache = lead(decoder, cache, ranks)
+    return LoadedModel(
+        part.model_config,
+        cache_config,
+        tokenizer,
+        (config.eos_token_ids | {tokenizer.eos_token_id}) - {None},
+        Runner(decoder, cache, args.block_size),
+        backend,
+        ranks.check,
+        ranks.close,
+    )
+
+
+def start_rank(
+    args: EngineArgs, folders: ModelFolders, backend: Backend, ranks: Ranks
+) -> tuple[ModelPart, CacheConfig, KVCache]:
+    """Every rank runs this, at the same time."""
+    part = _load_part(args, folders, backend, ranks)
+    cache_config = _plan(args, part.model_config.max_model_len, part.layout, part.spare_bytes)
+    cache = part.layout.allocate(backend, cache_config.num_blocks * args.block_size // PAGE_TOKENS)
+    ranks.gather(0)  # So that a follower's failure to start is an error here, not in the first pass.
+    return part, cache_config, cache
+
+
+def _load_part(args: EngineArgs, folders: ModelFolders, backend: Backend, ranks: Ranks) -> ModelPart:
+    config, split = DecoderConfig.read(folders.config), ranks.split
     max_model_len = args.max_model_len or config.context_length
     if max_model_len > config.context_length:
         raise InputError(f"max_model_len {max_model_len} is more than the model's {config.context_length}")
@@ -67,49 +128,53 @@ def load_model(args: EngineArgs) -> LoadedModel:
             f"{folders.config / 'config.json'}: the head size of a quantized checkpoint must be "
             f"a multiple of {HEAD_MULTIPLE}, not {config.head_size}"
         )
-    tokenizer = load_tokenizer(folders.tokenizer, args.tokenizer_mode == "slow", args.trust_remote_code)
     checkpoint = Checkpoint(folders.weights)
 
     dtype_name = args.resolved_dtype()
-    float_dtype = getattr(torch, config.stored_dtype if dtype_name == "auto" else dtype_name)
+    dtype = getattr(torch, config.stored_dtype if dtype_name == "auto" else dtype_name)
     reader = open_reader(checkpoint, stored) if stored and precision.weight_bits < 16 else None
     loader = DecoderLoader(
-        Projections(config, checkpoint, backend, precision.weight_bits, group_size, float_dtype, reader)
+        Projections(config, checkpoint, backend, precision.weight_bits, group_size, dtype, reader, split)
     )
-    kv_bits = precision.kv_bits if precision.kv_bits < 16 else 8 * float_dtype.itemsize
+    shape = dataclasses.replace(config.cache_shape, kv_heads=len(split.kv_heads(config)))
+    layout = CacheLayout(shape, precision.kv_bits, dtype, config.rotary_table(max_model_len))
 
     # Planned before the weights are read, so that a job that cannot fit says so at once.
     budget = min(args.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET, MAX_TOKEN_BUDGET)
-    spare = spare_memory(backend.device, args.gpu_memory_utilization)
-    spare -= loader.weight_bytes() + _activation_bytes(config, budget)
-    pages_per_block = args.block_size // PAGE_TOKENS
-    block_bytes = config.cache_shape.page_bytes(kv_bits) * pages_per_block
-    cache_config = plan_cache(args, max_model_len, block_bytes, spare)
+    needed = loader.weight_bytes() + _activation_bytes(config, budget, split)
+    ranks.connect(backend.device)
+    spare = agree_on_spare(args, backend.device, ranks, needed)
+    _plan(args, max_model_len, layout, spare)
 
-    _warn_of_rounding(args, precision, group_size, stored)
-    decoder = loader.load()
+    if split.rank == 0:
+        _warn_of_rounding(args, precision, group_size, stored)
+    decoder = loader.load(ranks.peers)
     return_freed_memory()
-    if stored and reader and stored.format != Format.OWN:
+    if split.rank == 0 and stored and reader and stored.format != Format.OWN:
         _log.info("%s", "; ".join(import_notes(checkpoint, stored, reader)))
-    shape, pages = config.cache_shape, cache_config.num_blocks * pages_per_block
-    rotary = config.rotary_table(max_model_len).to(backend.device)
-    cache: KVCache = (
-        backend.quantized_cache(shape, pages, rotary, kv_bits)
-        if kv_bits < 16
-        else TorchCache(shape, pages, rotary, float_dtype)
-    )
+    ranks.gather(0)  # Unlike a pass, this waits for the slowest loader without a time limit.
     kernels = backend.describe()
     if precision.weight_bits == 16:
-        kernels = f"torch's {str(float_dtype).removeprefix('torch.')} kernels on {backend.device}" + (
-            f", attention by the {kernels}" if kv_bits < 16 else ""
+        kernels = f"torch's {str(dtype).removeprefix('torch.')} kernels on {backend.device}" + (
+            f", attention by the {kernels}" if precision.kv_bits < 16 else ""
         )
-    return LoadedModel(
-        ModelConfig(str(args.model), precision.name, kernels, config.vocab_size, max_model_len, budget),
-        cache_config,
-        tokenizer,
-        (config.eos_token_ids | {tokenizer.eos_token_id}) - {None},
-        Runner(decoder, cache, args.block_size),
-    )
+    if split.size > 1:
+        kernels += f", in the first of {split.size} ranks"
+    summary = ModelConfig(str(args.model), precision.name, kernels, config.vocab_size, max_model_len, budget)
+    return ModelPart(summary, config, decoder, layout, spare)
+
+
+def agree_on_spare(args: EngineArgs, device: torch.device, ranks: Ranks, needed: int) -> int:
+    """The bytes that all ranks' caches may take together, once each has taken what it still needs."""
+    free = spare_memory(device, args.gpu_memory_utilization)
+    if device.type == "cpu":  # They share one memory.
+        return min(ranks.gather(free)) - sum(ranks.gather(needed))
+    return min(ranks.gather(free - needed)) * ranks.split.size
+
+
+def _plan(args: EngineArgs, max_model_len: int, layout: CacheLayout, spare_bytes: int) -> CacheConfig:
+    block_bytes = layout.page_bytes * (args.block_size // PAGE_TOKENS) * args.tensor_parallel_size
+    return plan_cache(args, max_model_len, block_bytes, spare_bytes)
 
 
 def start_backend(args: EngineArgs) -> Backend:
@@ -141,8 +206,7 @@ def _warn_of_rounding(
         )
 
 
-def _activation_bytes(config: DecoderConfig, budget: int) -> int:
+def _activation_bytes(config: DecoderConfig, budget: int, split: Split) -> int:
     """A generous bound on what a forward pass holds at one time."""
-    return 4 * (
-        budget * 4 * (config.hidden_size + config.intermediate_size) + 2 * LOGIT_ROWS * config.vocab_size
-    )
+    logits = 0 if split.rank else 2 * LOGIT_ROWS * config.vocab_size
+    return 4 * (budget * 4 * (config.hidden_size + config.intermediate_size // split.size) + logits)

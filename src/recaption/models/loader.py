@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from recaption.kernels.backend import AttentionLayer, RmsNorm
-from recaption.models.decoder import Decoder, DecoderLayer
+from recaption.models.decoder import Decoder, DecoderLayer, Peers
 from recaption.models.key_constants import POSITIONS, Channels, key_constants
 from recaption.models.projections import EMBEDDINGS, HEAD, Projections
 from recaption.quant.formats.reader import read_finite
+from recaption.quant.linear import Linear
 from recaption.quant.weights import row_slices
 
 
@@ -20,31 +21,39 @@ class DecoderLoader:
             projections.config,
             projections.checkpoint,
         )
-        self._device = projections.backend.device
+        self._device, self._split = projections.backend.device, projections.split
 
     def weight_bytes(self) -> int:
         """About what `load` will keep in memory."""
         projections, config = self._projections, self._config
         layers = (f"model.layers.{i}.{name}" for i in range(config.layers) for name in config.projections())
+        layer_bytes = sum(map(projections.loaded_bytes, layers))
+        if self._split.rank:
+            return layer_bytes
         table, dtype = self._stored_embeddings()
         if self._has_own_head():
             head = projections.loaded_bytes(HEAD)
         else:
             head = 0 if projections.bits == 16 else table.numel()
-        return table.numel() * dtype.itemsize + head + sum(map(projections.loaded_bytes, layers))
+        return table.numel() * dtype.itemsize + head + layer_bytes
 
-    def load(self) -> Decoder:
+    def load(self, peers: Peers | None = None) -> Decoder:
+        """The part of the rank that the projections are split for."""
         if (surplus := f"model.layers.{self._config.layers}.input_layernorm.weight") in self._checkpoint:
             raise self._checkpoint.fault(surplus, f"is past the config's {self._config.layers} layers")
+        table, head = self._ends()
+        layers = [self._layer(index) for index in range(self._config.layers)]
+        return Decoder(self._projections.backend, table, layers, head, peers)
+
+    def _ends(self) -> tuple[Tensor, Linear]:
+        """The embeddings and the head."""
+        if self._split.rank:
+            return torch.empty(0, self._config.hidden_size, device=self._device), _no_head
         projections, (table, dtype) = self._projections, self._stored_embeddings()
         table, norm = table.to(self._device, dtype, copy=True), self._norm("model.norm")
-        head = (
-            projections.linear(HEAD, norm=norm)
-            if self._has_own_head()
-            else projections.tied_head(table, norm)
-        )
-        layers = [self._layer(index) for index in range(self._config.layers)]
-        return Decoder(projections.backend, table, layers, head)
+        if self._has_own_head():
+            return table, projections.linear(HEAD, norm=norm)
+        return table, projections.tied_head(table, norm)
 
     def _stored_embeddings(self) -> tuple[Tensor, torch.dtype]:
         """The table in the file, and the type to keep it in."""
@@ -59,19 +68,15 @@ class DecoderLoader:
         return not self._config.tied_head or (is_stored and self._projections.reader is not None)
 
     def _layer(self, index: int) -> DecoderLayer:
-        prefix, linear = f"model.layers.{index}", self._projections.linear
-        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        prefix = f"model.layers.{index}"
         first, second = (self._norm(f"{prefix}.{name}_layernorm") for name in ("input", "post_attention"))
-        return DecoderLayer(
-            qkv=linear(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj", norm=first),
-            attention=self._attention(index, attention, first),
-            attention_out=linear(f"{attention}.o_proj"),
-            gate_up=linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", norm=second, gated=True),
-            down=linear(f"{mlp}.down_proj"),
-        )
+        qkv, attention_out = self._projections.attention(f"{prefix}.self_attn", first)
+        attention = self._attention(index, f"{prefix}.self_attn", first)
+        return DecoderLayer(qkv, attention, attention_out, *self._projections.mlp(f"{prefix}.mlp", second))
 
     def _attention(self, index: int, prefix: str, input_norm: RmsNorm) -> AttentionLayer:
         config = self._config
+        query_heads, kv_heads = self._split.query_heads(config), self._split.kv_heads(config)
         query_norm = key_norm = centre = smoothing = None
         if config.head_norms:
             query_norm, key_norm = (self._norm(f"{prefix}.{x}_norm", config.head_size) for x in "qk")
@@ -80,10 +85,11 @@ class DecoderLoader:
             centre, smoothing = (self._constants(name, config.kv_heads, config.head_size) for name in names)
             if not (smoothing > 0).all():
                 raise self._checkpoint.fault(names[1], "holds values that are not positive")
+            centre, smoothing = (each[kv_heads.start : kv_heads.stop].clone() for each in (centre, smoothing))
         elif query_norm and key_norm:
-            queries = Channels.of_norm(query_norm, config.query_heads)
+            queries = Channels.of_norm(query_norm, len(query_heads))
             centre, smoothing = key_constants(
-                queries, Channels.of_norm(key_norm, config.kv_heads), self._rotary
+                queries, Channels.of_norm(key_norm, len(kv_heads)), self._rotary
             )
         elif config.has_bias(f"{prefix}.k_proj"):
             queries, keys = (self._channels(f"{prefix}.{x}_proj", input_norm) for x in "qk")
@@ -108,3 +114,7 @@ class DecoderLoader:
 
     def _constants(self, name: str, *shape: int) -> Tensor:
         return read_finite(self._checkpoint, name, *shape).to(self._device)
+
+
+def _no_head(x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    raise RuntimeError("only rank 0 holds the head")

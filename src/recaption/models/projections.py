@@ -1,6 +1,6 @@
-"""A checkpoint's projections as the kernels take them: read or rounded, and with padded heads."""
+"""A checkpoint's projections as the kernels take them: read or rounded, padded, and cut for one rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,14 +9,17 @@ from torch.nn import functional
 from recaption.kernels.backend import Backend, RmsNorm
 from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
+from recaption.models.split import WHOLE, Split
+from recaption.quant.columns import take_columns
 from recaption.quant.formats.reader import WeightReader, padded_depth, read_finite
 from recaption.quant.linear import FloatLinear, Linear, quantized_linear
 from recaption.quant.precision import PER_CHANNEL
 from recaption.quant.rounding import round_weight
-from recaption.quant.weights import QuantizedWeight
+from recaption.quant.weights import QuantizedWeight, take_rows
 
 EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
 _GROUP_BYTES = 8
+_SPLIT_BY_INPUT = ("o_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,31 @@ class Projections:
     float_dtype: torch.dtype = torch.float32
     reader: WeightReader | None = None
     """That of a quantized checkpoint."""
+    split: Split = WHOLE
 
-    def linear(self, *names: str, norm: RmsNorm | None = None, gated: bool = False) -> Linear:
-        """One layer from projections that share an input."""
-        biased = any(self.config.has_bias(name) or f"{name}.bias" in self.checkpoint for name in names)
-        bias = torch.cat([self.bias(name) for name in names]) if biased else None
+    def attention(self, prefix: str, norm: RmsNorm) -> tuple[Linear, Linear]:
+        """The layers before and after this rank's heads."""
+        names, last = [f"{prefix}.{x}_proj" for x in "qkv"], f"{prefix}.o_proj"
+        return self.linear(*names, norm=norm), self._closing(last, self._stored(last))
+
+    def mlp(self, prefix: str, norm: RmsNorm) -> tuple[Linear, Linear]:
+        """The layers before and after this rank's inner channels."""
+        last = f"{prefix}.down_proj"
+        down, rows = self._stored(last), None
+        if down and down.order is not None and self.split.size > 1:
+            # The channels' order is free to choose, and in that of the act-order each group is a run.
+            rows, down = down.order[_as_slice(self._share(last))], replace(down, order=None)
+        first = self.linear(f"{prefix}.gate_proj", f"{prefix}.up_proj", norm=norm, gated=True, rows=rows)
+        return first, self._closing(last, down)
+
+    def linear(self, *names: str, norm: RmsNorm, gated: bool = False, rows: Tensor | None = None) -> Linear:
+        """One layer from projections that share an input: this rank's outputs, or else `rows` of each."""
+        biased = any(map(self._is_biased, names))
+        bias = torch.cat([self.bias(name, rows) for name in names]) if biased else None
         if self.bits == 16:
-            weight = torch.cat([self._plain(name) for name in names])
-            return FloatLinear(weight.to(self.backend.device, self.float_dtype), bias, norm, gated)
-        return quantized_linear(self.backend, [self._quantized(name) for name in names], bias, norm, gated)
+            return self._float_linear([self._plain(name) for name in names], bias, norm, gated)
+        weights = [self._quantized(name, rows) for name in names]
+        return quantized_linear(self.backend, weights, bias, norm, gated)
 
     def tied_head(self, embeddings: Tensor, norm: RmsNorm) -> Linear:
         if self.bits == 16:
@@ -50,27 +69,54 @@ class Projections:
         return quantized_linear(self.backend, [weight], None, norm, gated=False)
 
     def floats(self, name: str) -> Tensor:
-        """The weight's values, however it is stored."""
+        """The values of this rank's rows, however it is stored."""
         if self.reader and self.reader.bits(name):
             return self._quantized(name).dequantize(self._shape(name)[1])
         return self._plain(name)
 
-    def bias(self, name: str) -> Tensor:
-        bias = read_finite(self.checkpoint, f"{name}.bias", self._shape(name)[0])
-        return self._padded(name, bias).to(self.backend.device)
+    def bias(self, name: str, rows: Tensor | None = None) -> Tensor:
+        bias = self._padded(name, read_finite(self.checkpoint, f"{name}.bias", self._shape(name)[0]))
+        return bias[self._rows(name, rows)].to(self.backend.device)
 
     def loaded_bytes(self, name: str) -> int:
         outputs, inputs = self._shape(name, self.config.padded_head_size)
+        share = len(self._share(name))
+        outputs, inputs = (outputs, share) if name.endswith(_SPLIT_BY_INPUT) else (share, inputs)
         if self.bits == 16:
             return outputs * inputs * self.float_dtype.itemsize
         bits = (self.reader and self.reader.bits(name)) or self._rounded_bits(name)
         groups = -(-inputs // self.group_size) if bits == 4 and self.group_size != PER_CHANNEL else 1
         return outputs * (padded_depth(inputs) * bits // 8 + groups * _GROUP_BYTES)
 
-    def _quantized(self, name: str) -> QuantizedWeight:
-        if self.reader and self.reader.bits(name):
-            return self.reader.read(name, *self._shape(name))
-        return self._rounded(name, self._plain(name), self._rounded_bits(name))
+    def _closing(self, name: str, stored: QuantizedWeight | None) -> Linear:
+        """A layer on this rank's inputs. The ranks' outputs add up to the whole's, so one adds the bias."""
+        bias = self.bias(name) if self._is_biased(name) and self.split.rank == 0 else None
+        if self.bits == 16:
+            return self._float_linear([self._plain(name)], bias, None, gated=False)
+        weight, padding = stored or self._quantized(name), (0, 0)
+        if stored and self.split.size > 1:
+            weight, padding = take_columns(stored, self._share(name))
+        linear = quantized_linear(self.backend, [weight], bias, None, gated=False)
+        if not any(padding):
+            return linear
+        return lambda x, add_to=None: linear(functional.pad(x, padding), add_to)
+
+    def _float_linear(
+        self, weights: list[Tensor], bias: Tensor | None, norm: RmsNorm | None, gated: bool
+    ) -> Linear:
+        return FloatLinear(torch.cat(weights).to(self.backend.device, self.float_dtype), bias, norm, gated)
+
+    def _is_biased(self, name: str) -> bool:
+        return self.config.has_bias(name) or f"{name}.bias" in self.checkpoint
+
+    def _stored(self, name: str) -> QuantizedWeight | None:
+        """All of a weight that the checkpoint holds quantized."""
+        return self.reader.read(name, *self._shape(name)) if self.reader and self.reader.bits(name) else None
+
+    def _quantized(self, name: str, rows: Tensor | None = None) -> QuantizedWeight:
+        if stored := self._stored(name):
+            return take_rows(stored, self._rows(name, rows)) if self.split.size > 1 else stored
+        return self._rounded(name, self._plain(name, rows), self._rounded_bits(name))
 
     def _rounded(self, name: str, values: Tensor, bits: int) -> QuantizedWeight:
         weight = round_weight(self.backend, values, bits, self.group_size)
@@ -82,8 +128,27 @@ class Projections:
         """The head gets 8 bits, as does whatever a quantizer thought too delicate to touch."""
         return 8 if name == HEAD or self.reader else self.bits
 
-    def _plain(self, name: str) -> Tensor:
-        return self._padded(name, self.checkpoint.read(f"{name}.weight", *self._shape(name)))
+    def _plain(self, name: str, rows: Tensor | None = None) -> Tensor:
+        """This rank's part of a weight in floats."""
+        weight = self._padded(name, self.checkpoint.read(f"{name}.weight", *self._shape(name)))
+        if name.endswith(_SPLIT_BY_INPUT):
+            return weight[:, _as_slice(self._share(name))].contiguous()
+        return weight[self._rows(name, rows)]
+
+    def _rows(self, name: str, chosen: Tensor | None) -> slice | Tensor:
+        if chosen is not None:
+            return chosen
+        return slice(None) if name.endswith(_SPLIT_BY_INPUT) else _as_slice(self._share(name))
+
+    def _share(self, name: str) -> range:
+        """This rank's inputs or outputs, whichever the projection is split by. Heads count as padded."""
+        config, split, size = self.config, self.split, self.config.padded_head_size
+        if name == HEAD:
+            return range(config.vocab_size)
+        if "self_attn" not in name:
+            return split.inner_channels(config, self.group_size)
+        heads = split.kv_heads(config) if name.endswith(("k_proj", "v_proj")) else split.query_heads(config)
+        return range(heads.start * size, heads.stop * size)
 
     def _shape(self, name: str, head_size: int | None = None) -> tuple[int, int]:
         if name == HEAD:
@@ -106,3 +171,7 @@ class Projections:
         half, padded_half = self.config.head_size // 2, self.config.padded_head_size // 2
         halves = rows.reshape(len(rows) // half, half, -1)
         return functional.pad(halves, (0, 0, 0, padded_half - half)).reshape(-1, *rows.shape[1:])
+
+
+def _as_slice(run: range) -> slice:
+    return slice(run.start, run.stop)

@@ -49,7 +49,7 @@ def row_slices(weight: Tensor) -> list[Tensor]:
     return list(torch.split(weight, max(1, _SLICE_ELEMENTS // weight.shape[1])))
 
 
-def take_rows(weight: QuantizedWeight, rows: slice) -> QuantizedWeight:
+def take_rows(weight: QuantizedWeight, rows: slice | Tensor) -> QuantizedWeight:
     taken: dict[str, Any] = {name: tensor[rows].clone() for name, tensor in _tensors(weight.matrix).items()}
     return dataclasses.replace(weight, matrix=dataclasses.replace(weight.matrix, **taken))
 

@@ -1,0 +1,28 @@
+"""All that decides one rank's KV cache, apart from the number of its pages."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from recaption.kernels.backend import Backend, CacheShape, KVCache
+from recaption.kernels.torch_cache import TorchCache
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    shape: CacheShape
+    bits: int
+    """4, 8, or 16 for `float_dtype`."""
+    float_dtype: torch.dtype
+    rotary: Tensor
+
+    @property
+    def page_bytes(self) -> int:
+        return self.shape.page_bytes(self.bits if self.bits < 16 else 8 * self.float_dtype.itemsize)
+
+    def allocate(self, backend: Backend, pages: int) -> KVCache:
+        rotary = self.rotary.to(backend.device)
+        if self.bits < 16:
+            return backend.quantized_cache(self.shape, pages, rotary, self.bits)
+        return TorchCache(self.shape, pages, rotary, self.float_dtype)

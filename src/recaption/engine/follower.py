@@ -1,0 +1,65 @@
+"""The process of a rank other than 0. Its leader starts it, with the signals that end a job blocked."""
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+_POLL_SECONDS = 0.2
+
+
+def main(descriptor: int, leader: int, folder: str) -> NoReturn:
+    os.set_inheritable(descriptor, False)
+    threading.Thread(target=_end_with, args=(leader, folder), daemon=True).start()
+    _serve(Connection(descriptor))
+    _end_with(leader, folder)  # A leader that is alive kills its followers.
+
+
+def _end_with(leader: int, folder: str) -> NoReturn:
+    """Unlike a closed pipe, a new parent shows in mid-pass, and though the leader's forks live on."""
+    while os.getppid() == leader:
+        time.sleep(_POLL_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)  # An orderly exit would wait for collectives that cannot end.
+
+
+def _serve(channel: Connection) -> None:
+    """Work until something fails, and tell the leader what."""
+    # These take seconds, in which the leader may die.
+    import torch
+
+    from recaption.engine.args import EngineArgs
+    from recaption.engine.collectives import one_line
+    from recaption.engine.identity import ModelFolders
+    from recaption.engine.ranks import Follower, receive, send
+    from recaption.engine.replay import follow
+    from recaption.engine.startup import start_backend, start_rank
+    from recaption.errors import InputError
+    from recaption.models.split import Split
+
+    try:
+        orders = receive(channel)
+        args = EngineArgs(**orders["args"])
+        folders = ModelFolders(**{name: Path(path) for name, path in orders["folders"].items()})
+        split = Split(orders["rank"], args.tensor_parallel_size)
+        if torch.device(args.device).type == "cuda":
+            torch.cuda.set_device(args.device)
+        ranks = Follower(channel, split, orders["transport"], orders["store_file"])
+        part, _, cache = start_rank(args, folders, start_backend(args), ranks)
+        follow(part.decoder, cache, channel)
+    except InputError as error:
+        report = {"refusal": str(error)}
+    except Exception as error:
+        report = {"error": one_line(error), "traceback": traceback.format_exc()}
+    with contextlib.suppress(OSError):
+        send(channel, report)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
