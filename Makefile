@@ -5,9 +5,8 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-BENCH_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-PEER := .venv-openvino
-PEER_MODEL := $(PEER)/models/$(notdir $(BENCH_MODEL))
+BENCH_MODELS ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PEERS := $(BIN)/python -m benchmarks.peers
 
 .PHONY: install demo test test-full lint bench
 
@@ -36,16 +35,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # make bench CAPTIONS=captions.jsonl
-bench: $(INSTALLED) $(PEER_MODEL)/openvino_model.xml
-	$(BIN)/python benchmarks/rewrite_workload.py '$(CAPTIONS)' --model $(BENCH_MODEL) \
-		--openvino $(PEER)/bin/python $(PEER_MODEL) $(ARGS)
-
-$(PEER)/.installed:
-	$(PYTHON) -m venv $(PEER)
-	$(PEER)/bin/python -m pip install --quiet '$(TORCH)' openvino-genai 'optimum-intel[openvino]'
-	$(PEER)/bin/python -m pip uninstall --quiet --yes torchvision
-	touch $@
-
-$(PEER_MODEL)/openvino_model.xml: | $(PEER)/.installed
-	$(PEER)/bin/optimum-cli export openvino --model $(BENCH_MODEL) --weight-format int8 \
-		--task text-generation-with-past $(PEER_MODEL)
+bench: $(INSTALLED)
+	$(if $(CAPTIONS),,$(error name a JSON Lines file: make bench CAPTIONS=captions.jsonl))
+	$(PEERS) setup --models $(BENCH_MODELS) --torch '$(TORCH)'
+	$(PEERS) run '$(CAPTIONS)' --models $(BENCH_MODELS) $(ARGS)

@@ -11,9 +11,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from machine import chip_name
-
 from recaption import EngineArgs, Rewriter
+from recaption.bench.machine import chip_name
 from recaption.rewrite.text import sentences, terms
 
 

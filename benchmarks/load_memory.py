@@ -10,9 +10,8 @@ import re
 import time
 from pathlib import Path
 
-from machine import chip_name
-
 from recaption import EngineArgs
+from recaption.bench.machine import chip_name
 
 
 def load(args):

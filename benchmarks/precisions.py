@@ -10,10 +10,11 @@ import statistics
 import time
 from pathlib import Path
 
-from recaption_arm import generate
-from rewrite_workload import NEW_TOKENS, read_prompts
+from peers.recaption_arm import generate
+from peers.workloads import Workloads
 
 from recaption import EngineArgs, LLMEngine, SamplingParams
+from recaption.bench.machine import chip_name
 
 DECODED_TOKENS = 48
 
@@ -42,7 +43,8 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--rows", type=int, default=64)
     args = parser.parse_args()
-    job = read_prompts(args.captions, args.model, args.rows)
+    workload = Workloads(args.captions, args.model).rewrite(args.rows)
+    print(f"{chip_name()}; {args.model}; {workload.describe()}")
 
     engines, figures = {}, {}
     for precision in args.precisions:
@@ -54,12 +56,12 @@ def main():
             "KV tokens a GB": cache.block_size * 1e9 / cache.block_bytes,
         }
     rates = [
-        {name: decode_rate(engine, job["warm_up"][0]) for name, engine in engines.items()} for _ in range(5)
+        {name: decode_rate(engine, workload.warm_up[0]) for name, engine in engines.items()} for _ in range(5)
     ]
     for precision, engine in engines.items():
         figures[precision]["tokens/s alone"] = statistics.median(rate[precision] for rate in rates)
         start = time.perf_counter()
-        texts = generate(engine, job["prompts"], NEW_TOKENS)
+        texts = generate(engine, workload.prompts, workload.max_tokens, workload.exact)
         figures[precision]["captions/s"] = len(texts) / (time.perf_counter() - start)
 
     base = figures[args.precisions[0]]

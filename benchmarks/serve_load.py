@@ -22,10 +22,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from machine import chip_name
 from serve_clients import ServerProcess, exchange, request_bytes, storm, wait_until
 
 from recaption import EngineArgs, Rewriter
+from recaption.bench.machine import chip_name
 
 WARM_UP_ROWS = 4
 LEAST_SHARE, MOST_HEALTH_MS, MOST_GROWTH = 0.9, 100, 0.03

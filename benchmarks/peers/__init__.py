@@ -1,0 +1,1 @@
+"""recaption beside OpenVINO GenAI and llama.cpp. See `python -m benchmarks.peers --help`."""

@@ -1,0 +1,115 @@
+"""One model's part of a command: which engines meet on which workload, and with what settings."""
+
+import argparse
+import math
+from dataclasses import replace
+from functools import partial
+
+from recaption.bench.machine import describe_machine
+
+from . import engines
+from .arm import Json
+from .compare import Patience, take_turns
+from .engines import Engine
+from .measure import Run
+from .store import Records
+from .summary import TITLES, table
+from .trial import Trials
+from .workloads import Workload, Workloads
+
+ENGINES = ("recaption", "openvino", "llama.cpp")
+WORKLOADS = tuple(TITLES)
+_WIDTHS = {"alone-8": ("w8a8kv8", "Q8_0"), "alone-4": ("w4a8kv8", "Q4_0")}
+# A fixed length, or else the settings under which the model happens to stop early would win.
+_ALONE_TRIAL_ROWS, _ALONE_TRIAL_TOKENS = 4, 30
+
+
+class Benchmark:
+    def __init__(self, args: argparse.Namespace, model: str) -> None:
+        self._args, self._model, self._machine = args, model, describe_machine()
+        self._workloads = Workloads(args.captions, model)
+        self._trials = Trials(Records(args.home.root / "trials.json"), self._machine, args.threads)
+
+    def hold_trials(self) -> bool:
+        """Whether every peer could run."""
+        names = dict.fromkeys(map(_tried_on, self._args.workloads))
+        trials = [self._hold_trial(peer, name) for name in names for peer in self._peers(name)]
+        return all(trials)
+
+    def run(self, results: Records) -> bool:
+        """Whether every engine could run."""
+        workloads = {name: self._workload(name) for name in self._args.workloads}  # Bad input shows first.
+        comparisons = [self._compare(name, workload, results) for name, workload in workloads.items()]
+        return not any(run["error"] for comparison in comparisons for run in comparison["runs"])
+
+    def _compare(self, name: str, workload: Workload, results: Records) -> Json:
+        args = self._args
+        tried = [(peer, self._trial_for(peer, _tried_on(name))) for peer in self._peers(name)]
+        # The likely winner first, so that the others can be stopped.
+        tried.sort(key=lambda pair: pair[1]["seconds_a_caption"] if pair[1] else math.inf)
+        entrants = [self._ours(name)] if "recaption" in args.engines else []
+        entrants += (peer.with_settings(trial["best"]) if trial else peer for peer, trial in tried)
+        comparison = {
+            "machine": self._machine,
+            "threads": args.threads,
+            "model": self._model,
+            "workload": name,
+        }
+        comparison["prompts"] = workload.describe()
+        comparison["trials"] = {
+            peer.name: {key: trial[key] for key in ("model", "captions", "threads")}
+            for peer, trial in tried
+            if trial
+        }
+        comparison["runs"] = []
+        results.all.append(comparison)
+        patience = Patience(args.stop_slower, args.stop_at)
+        for _ in range(args.repeats):
+            take_turns(entrants, workload, args.threads, patience, partial(_record, results, comparison))
+        print(f"\n{table(comparison)}\n", flush=True)
+        return comparison
+
+    def _workload(self, name: str) -> Workload:
+        if name in _WIDTHS:
+            return self._workloads.alone(self._args.alone_rows)
+        return (self._workloads.rewrite if name == "rewrite" else self._workloads.distill)(self._args.rows)
+
+    def _ours(self, name: str) -> Engine:
+        settings = {"precision": _WIDTHS[name][0]} if name in _WIDTHS else {}
+        if name == "alone-4" and self._args.quantized:
+            settings["quant_path"] = self._args.quantized
+        return engines.recaption(self._model, self._args.engine | settings)
+
+    def _peers(self, name: str) -> list[Engine]:
+        home, model = self._args.home, self._model
+        if name in _WIDTHS:
+            peers = {"llama.cpp": engines.llama_cpp_alone(home, model, _WIDTHS[name][1])}
+        else:
+            peers = {"openvino": engines.openvino(home, model), "llama.cpp": engines.llama_cpp(home, model)}
+        return [peer for key, peer in peers.items() if key in self._args.engines]
+
+    def _trial_for(self, peer: Engine, name: str) -> Json | None:
+        models = filter(None, (self._args.settings_from, self._model))
+        held = filter(None, (self._trials.find(peer, model, name) for model in models))
+        return next(held, None) or self._hold_trial(peer, name)
+
+    def _hold_trial(self, peer: Engine, name: str) -> Json | None:
+        if name in _WIDTHS:
+            workload = self._workloads.alone(_ALONE_TRIAL_ROWS)
+            workload = replace(workload, max_tokens=_ALONE_TRIAL_TOKENS, exact=True)
+        else:
+            workload = self._workloads.rewrite(self._args.trial_rows)
+        return self._trials.hold(peer, self._model, name, workload)
+
+
+def _tried_on(workload: str) -> str:
+    """Both batch workloads use the settings that were found on the first."""
+    return "rewrite" if workload == "distill" else workload
+
+
+def _record(results: Records, comparison: Json, run: Run) -> None:
+    comparison["runs"].append(run.to_json())
+    results.save()
+    print(f"{run.engine} {run.settings}: {run.outcome(run.seconds)}", flush=True)
+    if run.answers:
+        print(f"  first caption: {run.answers[0].text!r}", flush=True)

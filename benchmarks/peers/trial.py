@@ -1,0 +1,60 @@
+"""Finds a peer's fastest settings, changing one at a time, and remembers them."""
+
+import math
+from dataclasses import dataclass
+
+from .arm import Json
+from .engines import Engine
+from .measure import Run, measure
+from .store import Records
+from .workloads import Workload
+
+
+def try_settings(engine: Engine, workload: Workload, threads: int) -> tuple[Run | None, list[Run]]:
+    """The fastest run, and all of them. A candidate is stopped as soon as it cannot win.
+
+    On one thread they are ranked by processor time, so that the machine need not be idle.
+    """
+    runs: list[Run] = []
+    best, least, cpu = None, math.inf, threads == 1
+    changes = [{name: value} for name, values in engine.alternatives.items() for value in values]
+    for change in [{}, *changes]:
+        if change.get("slots", 0) > len(workload.prompts):
+            continue  # They would stay empty, and show nothing.
+        candidate = engine.with_settings((best.settings if best else {}) | change)
+        (run,) = measure([candidate], workload, threads, least, cpu)
+        seconds = run.cpu_seconds if cpu else run.seconds
+        print(f"  trial of {engine.name}, {change or run.settings}: {run.outcome(seconds)}", flush=True)
+        runs.append(run)
+        if run.finished and seconds < least:
+            best, least = run, seconds
+    return best, runs
+
+
+@dataclass
+class Trials:
+    records: Records
+    machine: Json
+    threads: int
+
+    def find(self, engine: Engine, model: str, workload: str) -> Json | None:
+        wanted = (self.machine["hardware"]["cpu"], engine.name, model, workload)
+        for trial in reversed(self.records.all):
+            chip = trial["machine"]["hardware"]["cpu"]
+            if (chip, trial["engine"], trial["model"], trial["workload"]) == wanted:
+                return trial
+        return None
+
+    def hold(self, engine: Engine, model: str, name: str, workload: Workload) -> Json | None:
+        """Nothing is remembered if no settings worked."""
+        best, runs = try_settings(engine, workload, self.threads)
+        if best is None:
+            return None
+        trial = {"machine": self.machine, "engine": engine.name, "model": model, "workload": name}
+        trial |= {"captions": len(workload.prompts), "threads": self.threads, "best": best.settings}
+        trial["seconds_a_caption"] = (best.cpu_seconds if self.threads == 1 else best.seconds) / trial[
+            "captions"
+        ]
+        self.records.all.append(trial | {"runs": [run.to_json() for run in runs]})
+        self.records.save()
+        return self.records.all[-1]
