@@ -22,16 +22,7 @@ class Format(enum.Enum):
     INT4 = 1
     FLOAT_GROUPS = 2
 
-class PackedMatrix:
-    def __init__(
-        self,
-        format: Format,
-        panels: _Codes,
-        group_size: int,
-        scales: _Floats | None,
-        offsets: _Floats | None,
-        bias: _Floats | None,
-    ) -> None: ...
+class PackedMatrix: ...
 
 class CacheLayer:
     def __init__(
@@ -66,6 +57,16 @@ class Kernels:
         scales: _Floats,
         sums: _Ints,
     ) -> None: ...
+    def packed(
+        self,
+        format: Format,
+        panels: _Codes,
+        depth: int,
+        group_size: int,
+        scales: _Floats | None,
+        offsets: _Floats | None,
+        bias: _Floats | None,
+    ) -> PackedMatrix: ...
     def matmul(
         self,
         codes: _Codes,

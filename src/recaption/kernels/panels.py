@@ -27,7 +27,7 @@ def pack_panels(
     by_channel = (
         None if tensor is None else tensor.numpy()[channels.ravel()] for tensor in (scales, offsets, bias)
     )
-    return _native.PackedMatrix(kind, panels.view(np.int8), group_size, *by_channel)
+    return kernels.packed(kind, panels.view(np.int8), matrix.codes.shape[1], group_size, *by_channel)
 
 
 def _panel_channels(rows: int, panel_width: int, parts: int) -> NDArray[np.intp]:

@@ -4,6 +4,7 @@
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <vector>
@@ -116,36 +117,52 @@ struct CacheLayer {
   Attention job{};
 };
 
-// A packed matrix. It keeps its arrays alive.
+// A matrix packed for one kernel set, checked once. It keeps its arrays alive, and they must not change.
 struct PackedMatrix {
-  Format format;
-  Array<const int8_t, 2> panels;
-  size_t group_size;
-  OptionalFloats scales, offsets, bias;
-
-  Weights checked(size_t depth, size_t groups, size_t panel_width) const {
+  PackedMatrix(const KernelSet& its_set, Format format, Array<const int8_t, 2> its_panels, size_t its_depth,
+               size_t group_size, OptionalFloats scales, OptionalFloats offsets, OptionalFloats bias)
+      : set(its_set), depth(its_depth), panels(its_panels), constants{scales, offsets, bias} {
     require(depth > 0 && depth % kRotation == 0 && depth < kMaxDepth, "the depth is not supported");
     require(group_size > 0 && group_size % 32 == 0, "the group size must be a multiple of 32");
     const size_t level_bytes = (depth + group_size - 1) / group_size * (format == Format::kInt4 ? 4 : 8);
-    require(panels.shape(1) == (format == Format::kInt8 ? depth : depth / 2 + level_bytes) * panel_width,
-            "the rows and the weights differ in depth");
-    if (format == Format::kFloatGroups) {
-      require(groups > 0 && depth % (32 * groups) == 0 && group_size % (depth / groups) == 0,
+    require(panels.shape(1) == (format == Format::kInt8 ? depth : depth / 2 + level_bytes) * set.panel_width,
+            "the panels do not match the depth");
+    require(format == Format::kFloatGroups || scales, "integer weights need scales");
+    const size_t channels = panels.shape(0) * set.panel_width;
+    const char* problem = "channel counts differ";
+    weights = {format,
+               panels.data(),
+               int64_t(panels.shape(0)),
+               int64_t(panels.shape(1)),
+               int64_t(group_size),
+               floats_or_null(scales, channels, problem),
+               floats_or_null(offsets, channels, problem),
+               floats_or_null(bias, channels, problem),
+               nullptr};
+    if (format == Format::kInt8 && set.limit_norms) {
+      norm_limits = std::make_unique<int32_t[]>(depth / kSegmentDepth * 2);
+      set.limit_norms(weights, norm_limits.get());
+      weights.norm_limits = norm_limits.get();
+    }
+  }
+
+  void check_rows(const KernelSet& multiplier, size_t row_depth, size_t groups) const {
+    require(&multiplier == &set, "the matrix was packed for other kernels");
+    require(row_depth == depth, "the rows and the weights differ in depth");
+    if (weights.format == Format::kFloatGroups) {
+      require(groups > 0 && depth % (32 * groups) == 0 && weights.group_size % (depth / groups) == 0,
               "the rows' groups do not divide the weights'");
     } else {
-      require(groups == 1 && scales, "integer weights need one scale a row");
+      require(groups == 1, "integer weights need one scale a row");
     }
-    const size_t channels = panels.shape(0) * panel_width;
-    const char* problem = "channel counts differ";
-    return {format,
-            panels.data(),
-            int64_t(panels.shape(0)),
-            int64_t(panels.shape(1)),
-            int64_t(group_size),
-            floats_or_null(scales, channels, problem),
-            floats_or_null(offsets, channels, problem),
-            floats_or_null(bias, channels, problem)};
   }
+
+  const KernelSet& set;
+  size_t depth;
+  Array<const int8_t, 2> panels;
+  OptionalFloats constants[3];
+  std::unique_ptr<int32_t[]> norm_limits;
+  Weights weights;
 };
 
 }  // namespace

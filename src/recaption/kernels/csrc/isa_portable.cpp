@@ -40,9 +40,12 @@ INLINE Ints dot_bytes(Ints sum, Ints a, Ints b) {
 
 constexpr int kPartialDepth = 32;  // 16 products of a nibble and a byte fit a 16-bit sum.
 
-INLINE Ints dot_nibbles(Ints partial, Ints nibbles, Ints row) {
-  const ShortPairs w = (ShortPairs)nibbles, a = (ShortPairs)row, even = (ShortPairs)((Unsigned)row << 8) >> 8;
-  return (Ints)((ShortPairs)partial + (w & 15) * even + (w >> 8) * (a >> 8));
+INLINE void add_partials(Ints (&partials)[kTileVectors], const Ints (&nibbles)[kTileVectors], Ints row) {
+  const ShortPairs even = (ShortPairs)((Unsigned)row << 8) >> 8, odd = (ShortPairs)row >> 8;
+  UNROLL for (int v = 0; v < kTileVectors; v++) {
+    const ShortPairs w = (ShortPairs)nibbles[v];
+    partials[v] = (Ints)((ShortPairs)partials[v] + (w & 15) * even + (w >> 8) * odd);
+  }
 }
 
 INLINE Ints finish_partial(Ints partial) { return first_of_pairs(partial) + second_of_pairs(partial); }

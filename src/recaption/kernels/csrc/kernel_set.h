@@ -3,21 +3,25 @@
 //   load_pairs     two bytes a lane, widened to 16 bits each
 //   dot_pairs      sum + the dot product of each lane's two 16-bit values
 //   dot_bytes      sum + the dot product of each lane's four unsigned and four signed bytes
-//   load_weights   one lane's worth of packed weights a lane
-//   dot_weights    sum + the dot product of each lane's weights and Activations
-//   dot_nibbles    partial + the dot product of each lane's four nibbles and four signed bytes
+//   load_weights   one lane's worth of packed weights a lane (not under RECAPTION_SHORT_SUMS)
+//   dot_weights    sum + the dot product of each lane's weights and Activations (the same)
+//   add_partials   to a tile row's partial sums, each lane's four nibbles times four signed bytes
 //   finish_partial the int32 value of a partial sum over at most kPartialDepth columns
-//   load_bytes     one unsigned byte a lane
-//   store_narrow   one 8- or 16-bit integer a lane
+//   add_multiple   under RECAPTION_SHORT_SUMS: sum += finish_partial(partial) * factor, given
+//   multiplier(factor) load_bytes     one unsigned byte a lane store_narrow   one 8- or 16-bit integer a lane
 #pragma once
 
 #include "vector_math.h"
 // The kernels build on the helpers above.
+#ifdef RECAPTION_SHORT_SUMS
+#include "matmul_short_sums.h"
+#else
+#include "matmul_int8.h"
+#endif
 #include "attention.h"
 #include "ceilings.h"
 #include "kv_write.h"
 #include "matmul_int4.h"
-#include "matmul_int8.h"
 #include "quantize.h"
 
 namespace recaption {
@@ -35,7 +39,7 @@ void matmul(ThreadPool& pool, const Matmul& job) {
 }
 
 constexpr KernelSet kernel_set(const char* name) {
-  return {name,   kPanelWidth, kDotDepth, kWeightOffset,      quantize,
+  return {name,   kPanelWidth, kDotDepth, kWeightOffset,      limit_norms, quantize,
           matmul, write_kv,    attend,    multiply_registers, read_memory};
 }
 

@@ -11,6 +11,7 @@ class ThreadPool;
 constexpr int kRotation = 64;    // Width of a Hadamard block; quantized rows are padded to a multiple.
 constexpr int kPageTokens = 16;  // Tokens in a KV page.
 constexpr int kMaxHeadSize = 256;
+constexpr int kSegmentDepth = 16;  // Columns that AVX2 sums in 16 bits.
 
 // Optional RMSNorm, reordering and Hadamard rotation, then symmetric int8 with one scale a group.
 struct Quantize {
@@ -41,6 +42,7 @@ struct Weights {
   const int8_t* panels;
   int64_t panel_count, panel_bytes, group_size;
   const float *scales, *offsets, *bias;  // [panel_count, panel_width], or null
+  const int32_t* norm_limits;  // [depth / kSegmentDepth][2]: the most that a row's squares may add up to
 };
 
 // output = rows x weights^T
@@ -95,7 +97,8 @@ struct Attention {
 struct KernelSet {
   const char* name;
   int panel_width, dot_depth;
-  int weight_offset;  // Added to each weight, modulo 256, when packing.
+  int weight_offset;                                     // Added to each weight, modulo 256, when packing.
+  void (*limit_norms)(const Weights&, int32_t* limits);  // For kInt8; null if the set needs no limits.
   void (*quantize)(ThreadPool&, const Quantize&);
   void (*matmul)(ThreadPool&, const Matmul&);
   void (*write_kv)(ThreadPool&, const Attention&);
@@ -104,7 +107,7 @@ struct KernelSet {
   void (*read_memory)(ThreadPool&, const uint8_t* memory, int64_t bytes);
 };
 
-extern const KernelSet kAvx512Vnni, kAvx2, kPortable;
+extern const KernelSet kAvx512Vnni, kAvxVnni, kAvx2, kPortable;
 
 // The kernel sets that this CPU can run, fastest first, ended by null.
 const KernelSet* const* supported_kernel_sets();

@@ -2,15 +2,13 @@
 // the sum of its activations.
 #pragma once
 
-#include "matmul_int8.h"
+#include "tiles.h"
 
 namespace recaption {
 namespace {
 
 constexpr int kNibbleDepth = 8;  // Columns in a lane's four bytes.
 constexpr int kNibbleRoundBytes = kPanelWidth * 4;
-// With VNNI, masking nibbles out for every tile costs more than widening a panel once for this many rows.
-constexpr int64_t kRowsWorthWidening = kDotDepth == 4 ? 3 * kTileRows : INT64_MAX;
 
 INLINE Ints nibbles_of(const int8_t* bytes, int half) {
   return (Ints)(load<Unsigned>(bytes) >> 4 * half) & 0x0f0f0f0f;
@@ -20,39 +18,40 @@ INLINE const int8_t* panel_nibbles(const Matmul& job, int64_t panel) {
   return panel_start(job, panel + 1) - job.depth / 2 * kPanelWidth;
 }
 
-// The products of `count` columns, from `start`, of some rows and of a panel's bare codes.
-template <int Rows>
-__attribute__((noinline)) void multiply_nibbles(const int8_t* rows, int64_t depth, const int8_t* nibbles,
-                                                int64_t start, int64_t count, Lookahead ahead,
-                                                Ints (&result)[Rows][kTileVectors]) {
-  rows += start;
-  nibbles += start / 2 * kPanelWidth;
-  ahead.next += start / kNibbleDepth * ahead.stride;
-  for (int64_t done = 0; done < count; done += kPartialDepth) {
-    Ints partial[Rows][kTileVectors] = {};
-    const int8_t* end = rows + smaller<int64_t>(kPartialDepth, count - done);
-    ROLLED do {
-      ahead.advance<Rows, kNibbleRoundBytes>();
-      UNROLL for (int half = 0; half < 2; half++, rows += 4) {
-        asm("" : "+r"(nibbles));  // Loading the bytes again is cheaper than a register to keep them in.
-        Ints w[kTileVectors];
-        UNROLL for (int v = 0; v < kTileVectors; v++)
-          w[v] = nibbles_of(nibbles + v * 4 * kLanes, half);
-        UNROLL for (int r = 0; r < Rows; r++) {
-          const Ints a = splat(load<int32_t>(rows + r * depth));
-          UNROLL for (int v = 0; v < kTileVectors; v++)
-            partial[r][v] = dot_nibbles(partial[r][v], w[v], a);
-        }
-      }
-      nibbles += kNibbleRoundBytes;
-    } while (rows < end);
-    UNROLL for (int r = 0; r < Rows; r++) {
-      UNROLL for (int v = 0; v < kTileVectors; v++) {
-        const Ints sum = finish_partial(partial[r][v]);
-        store(&result[r][v], done ? sum + load<Ints>(&result[r][v]) : sum);
-      }
+// Multiplies the next `count` columns of some rows by a panel's bare codes, and calls add(row, vector,
+// partial) with each partial sum.
+template <int Rows, class Add>
+INLINE void multiply_nibbles(const int8_t*& rows, int64_t depth, const int8_t*& nibbles, int64_t count,
+                             Lookahead& ahead, const Add& add) {
+  const auto round = [&](Ints(&partials)[Rows][kTileVectors]) __attribute__((always_inline)) {
+    ahead.advance<Rows, kNibbleRoundBytes>();
+    UNROLL for (int half = 0; half < 2; half++, rows += 4) {
+      // Loading the bytes again is cheaper than a register to keep them in.
+      if (Rows > 4) asm("" : "+r"(nibbles));
+      Ints w[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; v++)
+        w[v] = nibbles_of(nibbles + v * 4 * kLanes, half);
+      UNROLL for (int r = 0; r < Rows; r++)
+        add_partials(partials[r], w, splat(load<int32_t>(rows + r * depth)));
     }
-  }
+    nibbles += kNibbleRoundBytes;
+  };
+  const int8_t* end = rows + count;
+  ROLLED do {
+    Ints partials[Rows][kTileVectors] = {};
+    if constexpr (kPartialDepth == 32 &&
+                  Rows > 2) {  // Fewer wait for memory, which a short loop reads faster.
+      UNROLL for (int at = 0; at < kPartialDepth; at += kNibbleDepth)
+        round(partials);
+    } else {
+      const int8_t* stop = kPartialDepth == 32 ? rows + kPartialDepth : end;
+      ROLLED do { round(partials); } while (rows < stop);
+    }
+    UNROLL for (int r = 0; r < Rows; r++) {
+      UNROLL for (int v = 0; v < kTileVectors; v++)
+        add(r, v, partials[r][v]);
+    }
+  } while (rows < end);
 }
 
 // [rows, weight groups]: the sums of each row's codes.
@@ -73,26 +72,34 @@ const int32_t* sum_groups(ThreadPool& pool, const Matmul& job) {
 }
 
 template <int Rows>
-INLINE void multiply_two_levels(const Matmul& job, const int32_t* group_sums, int64_t row, int64_t panel,
-                                Lookahead ahead, Ints (&sums)[Rows][kTileVectors]) {
+__attribute__((noinline)) void multiply_two_levels(const Matmul& job, const int32_t* group_sums, int64_t row,
+                                                   int64_t panel, Lookahead ahead,
+                                                   Ints (&result)[Rows][kTileVectors]) {
   const int64_t depth = job.depth, size = job.weights.group_size, groups = divide_up(depth, size);
-  const int8_t* levels = panel_start(job, panel);
-  __builtin_memset(sums, 0, sizeof sums);
-  for (int64_t group = 0; group < groups; group++, levels += 4 * kPanelWidth) {
-    Ints products[Rows][kTileVectors];
-    multiply_nibbles(job.codes + row * depth, depth, panel_nibbles(job, panel), group * size,
-                     smaller(size, depth - group * size), ahead, products);
+  const int8_t *levels = panel_start(job, panel), *nibbles = panel_nibbles(job, panel);
+  const int8_t* rows = job.codes + row * depth;
+  Unsigned bases[Rows][kTileVectors] = {};
+  for (int64_t group = 0; group < groups; group++) {
     UNROLL for (int v = 0; v < kTileVectors; v++) {
-      const Ints pairs = load<Ints>(levels + v * 4 * kLanes);
-      const Unsigned step = (Unsigned)first_of_pairs(pairs), base = (Unsigned)second_of_pairs(pairs);
-      UNROLL for (int r = 0; r < Rows; r++) {
-        const uint32_t code_sum = group_sums[(row + r) * groups + group];
-        const Unsigned sum = (Unsigned)products[r][v] * step + base * code_sum;
-        sums[r][v] = (Ints)(sum + (Unsigned)sums[r][v]);
-      }
+      const Ints base = second_of_pairs(load<Ints>(levels + 4 * (group * kPanelWidth + v * kLanes)));
+      UNROLL for (int r = 0; r < Rows; r++)
+        bases[r][v] += (Unsigned)base * uint32_t(group_sums[(row + r) * groups + group]);
     }
   }
+  __builtin_memcpy(result, bases, sizeof bases);
+  for (int64_t left = depth; left > 0; left -= size, levels += 4 * kPanelWidth) {
+    Ints steps[kTileVectors];
+    UNROLL for (int v = 0; v < kTileVectors; v++)
+      steps[v] = multiplier(first_of_pairs(load<Ints>(levels + v * 4 * kLanes)));
+    multiply_nibbles<Rows>(rows, depth, nibbles, smaller(size, left), ahead, [&](int r, int v, Ints partial) {
+      add_multiple(result[r][v], partial, steps[v]);
+    });
+  }
 }
+
+#ifdef RECAPTION_VNNI
+// Masking nibbles out for every tile costs more than widening a panel once for this many rows.
+constexpr int64_t kRowsWorthWidening = 3 * kTileRows;
 
 // Writes a panel as the W8A8 GEMM reads it. Every byte's result fits a byte, so four are made at a time.
 void widen_panel(const Matmul& job, int64_t panel, int8_t* wide) {
@@ -114,9 +121,11 @@ void widen_panel(const Matmul& job, int64_t panel, int8_t* wide) {
     }
   }
 }
+#endif
 
-// Both ways give the same integers, so the choice between them cannot change a result.
 void matmul_int4(ThreadPool& pool, const Matmul& job) {
+#ifdef RECAPTION_VNNI
+  // Both ways give the same integers, so the choice between them cannot change a result.
   if (job.rows >= kRowsWorthWidening) {
     const Activation* rows = prepare_rows(pool, job);
     return for_each_block(pool, job, job.depth * kPanelWidth, [&](Block block, uint8_t* scratch) {
@@ -124,11 +133,24 @@ void matmul_int4(ThreadPool& pool, const Matmul& job) {
       multiply_block(job, rows, reinterpret_cast<int8_t*>(scratch), block);
     });
   }
+#endif
   const int32_t* group_sums = sum_groups(pool, job);
   for_each_block(pool, job, 0, [&](Block block, uint8_t*) {
     for_each_tile<Ints>(job, block, job.depth / kNibbleDepth, [&](int64_t row, Lookahead ahead, auto& sums) {
       multiply_two_levels(job, group_sums, row, block.panel, ahead, sums);
     });
+  });
+}
+
+// Kept apart from the float sums, so that the compiler gives this loop every register.
+template <int Rows>
+__attribute__((noinline)) void multiply_group(const int8_t* rows, int64_t depth, const int8_t* nibbles,
+                                              int64_t count, Lookahead ahead,
+                                              Ints (&products)[Rows][kTileVectors]) {
+  const int8_t* first = rows;
+  multiply_nibbles<Rows>(rows, depth, nibbles, count, ahead, [&](int r, int v, Ints partial) {
+    const Ints sum = finish_partial(partial);
+    store(&products[r][v], rows - first > kPartialDepth ? sum + load<Ints>(&products[r][v]) : sum);
   });
 }
 
@@ -140,8 +162,9 @@ INLINE void multiply_float_groups(const Matmul& job, int64_t row, int64_t panel,
   __builtin_memset(sums, 0, sizeof sums);
   for (int64_t group = 0; group < job.groups; group++) {
     Ints products[Rows][kTileVectors];
-    multiply_nibbles(job.codes + row * depth, depth, panel_nibbles(job, panel), group * size, size, ahead,
-                     products);
+    multiply_group(job.codes + row * depth + group * size, depth,
+                   panel_nibbles(job, panel) + group * size / 2 * kPanelWidth, size, ahead, products);
+    ahead.next += size / kNibbleDepth * ahead.stride;
     const int8_t* levels = panel_start(job, panel) + group * size / job.weights.group_size * 8 * kPanelWidth;
     UNROLL for (int v = 0; v < kTileVectors; v++) {
       const Floats scale = load<Floats>(levels + v * 4 * kLanes);

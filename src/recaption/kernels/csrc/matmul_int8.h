@@ -63,6 +63,8 @@ const Activation* prepare_rows(ThreadPool& pool, const Matmul& job) {
   return wide;
 }
 
+constexpr decltype(KernelSet::limit_norms) limit_norms = nullptr;  // These sums take any weights.
+
 void matmul_int8(ThreadPool& pool, const Matmul& job) {
   const Activation* rows = prepare_rows(pool, job);
   for_each_block(pool, job, 0, [&](Block block, uint8_t*) {

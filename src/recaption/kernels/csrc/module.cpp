@@ -46,17 +46,22 @@ class Kernels {
                        int64_t(depth), int64_t(groups), codes.data(), scales.data(), sums.data()});
   }
 
+  PackedMatrix packed(Format format, Array<const int8_t, 2> panels, size_t depth, size_t group_size,
+                      OptionalFloats scales, OptionalFloats offsets, OptionalFloats bias) const {
+    return {set, format, panels, depth, group_size, scales, offsets, bias};
+  }
+
   void matmul(Array<const int8_t, 2> codes, Array<const float, 2> scales, Array<const int32_t, 2> sums,
               const PackedMatrix& matrix, Epilogue epilogue, Array<float, 2> output) {
     const size_t rows = codes.shape(0), depth = codes.shape(1), groups = scales.shape(1),
                  columns = output.shape(1);
     const size_t panel_columns = epilogue == Epilogue::kGate ? set.panel_width / 2 : set.panel_width;
-    const Weights weights = matrix.checked(depth, groups, set.panel_width);
+    matrix.check_rows(set, depth, groups);
     require(scales.shape(0) == rows && sums.size() == scales.size() && output.shape(0) == rows,
             "row counts differ");
     require((columns + panel_columns - 1) / panel_columns == matrix.panels.shape(0), "channel counts differ");
     run(set.matmul, {codes.data(), scales.data(), sums.data(), int64_t(rows), int64_t(depth), int64_t(groups),
-                     int64_t(columns), weights, epilogue, output.data()});
+                     int64_t(columns), matrix.weights, epilogue, output.data()});
   }
 
   void write_kv(const CacheLayer& layer, Array<const float, 2> qkv, const Batch& batch) {
@@ -132,9 +137,7 @@ NB_MODULE(_native, module) {
       .value("INT8", Format::kInt8)
       .value("INT4", Format::kInt4)
       .value("FLOAT_GROUPS", Format::kFloatGroups);
-  nb::class_<PackedMatrix>(module, "PackedMatrix")
-      .def(nb::init<Format, Array<const int8_t, 2>, size_t, OptionalFloats, OptionalFloats, OptionalFloats>(),
-           "format"_a, "panels"_a, "group_size"_a, "scales"_a.none(), "offsets"_a.none(), "bias"_a.none());
+  nb::class_<PackedMatrix>(module, "PackedMatrix");
   nb::class_<CacheLayer>(module, "CacheLayer")
       .def(nb::init<LayerPages, Array<const float, 2>, int, int, float, OptionalFloats, OptionalFloats,
                     OptionalFloats, OptionalFloats>(),
@@ -151,6 +154,8 @@ NB_MODULE(_native, module) {
       .def("read_bandwidth", &Kernels::read_bandwidth, "buffer"_a.noconvert())
       .def("quantize", &Kernels::quantize, "input"_a, "gain"_a.none(), "epsilon"_a, "rotated"_a,
            "order"_a.none(), "codes"_a.noconvert(), "scales"_a.noconvert(), "sums"_a.noconvert())
+      .def("packed", &Kernels::packed, "format"_a, "panels"_a, "depth"_a, "group_size"_a, "scales"_a.none(),
+           "offsets"_a.none(), "bias"_a.none())
       .def("matmul", &Kernels::matmul, "codes"_a, "scales"_a, "sums"_a, "matrix"_a, "epilogue"_a,
            "output"_a.noconvert())
       .def("write_kv", &Kernels::write_kv, "layer"_a, "qkv"_a, "batch"_a)

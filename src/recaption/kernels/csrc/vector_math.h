@@ -11,6 +11,14 @@ constexpr float kRounder = 12582912.0f;
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)((Unsigned)(v + kRounder) - (Unsigned)splat(kRounder)); }
 
+#ifndef RECAPTION_SHORT_SUMS  // Where widening a partial sum multiplies it for free.
+INLINE Ints multiplier(Ints factor) { return factor; }
+
+INLINE void add_multiple(Ints& sum, Ints partial, Ints multiplier) {
+  store(&sum, load<Unsigned>(&sum) + (Unsigned)finish_partial(partial) * (Unsigned)multiplier);
+}
+#endif
+
 // Tracks the largest magnitude by its bits, an order in which NaN wins and so is never hidden.
 struct Peak {
   Ints bits{};
@@ -47,11 +55,6 @@ INLINE Floats load_some(const float* from, int64_t count) {
   float lanes[kLanes] = {};
   for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
   return load<Floats>(lanes);
-}
-
-INLINE void store_some(float* to, Floats v, int64_t count) {
-  if (count >= kLanes) return store(to, v);
-  if (count > 0) __builtin_memcpy(to, &v, count * sizeof(float));
 }
 
 template <int N>
