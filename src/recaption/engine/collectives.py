@@ -21,7 +21,7 @@ class RankError(RecaptionError):
 
 
 def one_line(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
+    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
 
 
 class Collectives:
@@ -29,7 +29,7 @@ class Collectives:
 
     def __init__(self, transport: str, store_file: str, rank: int, size: int) -> None:
         """`transport` is `nccl` or `gloo`. This may wait for the other ranks."""
-        self.rank, self.size = rank, size
+        self.rank, self.size, self._transport = rank, size, transport
         self._c10d: Any = torch.distributed.distributed_c10d
         store = torch._C._distributed_c10d.FileStore(store_file, size)
         if transport == "nccl":
@@ -74,6 +74,12 @@ class Collectives:
         own, gather = functools.reduce(torch.add, terms.chunk(self.size)), self._c10d.AllgatherOptions()
         self._run(lambda group: group._allgather_base(flat, own, gather), gather)
         return flat[: x.numel()].view(x.shape)
+
+    def check(self) -> None:
+        """Raise if torch's watchdog has given up on an operation, which may then have ended unfinished."""
+        group = self._group
+        if group is not None and self._transport == "nccl" and (state := group.get_error().name) != "SUCCESS":
+            raise RankError(f"rank {self.rank} lost touch with the others: NCCL reports {state}")
 
     def abort(self) -> None:
         """From any thread. NCCL's waiting kernels then return, and leave their outputs undefined."""

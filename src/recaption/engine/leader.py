@@ -106,6 +106,8 @@ class Leader(Ranks):
             raise RankError(f"rank 0 lost touch with the others: {one_line(error)}") from error
 
     def check(self) -> None:
+        if self.peers and not self._failure:
+            self.peers.check()
         if self._failure:
             raise type(self._failure)(str(self._failure))
 
@@ -118,20 +120,22 @@ class Leader(Ranks):
             try:
                 if isinstance(error, RankError):  # Most likely an effect, whose cause the watcher will find.
                     self._failed.wait(_EXIT_SECONDS)
+                if isinstance(error, RankError | RuntimeError):
                     self.check()
             finally:
                 self._fail(RankError(f"the ranks were stopped in mid-pass by {one_line(error)}"))
-                self.close()
             raise
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # A fork of the user's process is exiting.
             return
         self._fail(RankError("the engine is closed"))
+        self._reap()
+
+    def _reap(self) -> None:
         for process in self._followers.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_SECONDS)
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _await(self, ranks: Iterable[int]) -> list[int]:
         self.check()
@@ -172,6 +176,7 @@ class Leader(Ranks):
                     self._fail(RankError(f"rank {rank} failed: {message['error']}"))
                 else:
                     self._fail(RankError(f"rank {rank} of {self.split.size} {message['death']}"))
+        self._reap()
 
     def _read(self, channel: Connection) -> Any:
         with contextlib.suppress(EOFError, OSError):
@@ -197,3 +202,4 @@ class Leader(Ranks):
                 process.kill()
             if self.peers:
                 self.peers.abort()
+            shutil.rmtree(self._folder, ignore_errors=True)  # NCCL reads the store until it is aborted.
