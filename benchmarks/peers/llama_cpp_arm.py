@@ -12,6 +12,8 @@ from typing import Any
 
 from .arm import Answer, Arm, Json, serve
 
+_COUNTERS = {"cached_tokens": "cache_n", "drafted_tokens": "draft_n", "accepted_tokens": "draft_n_accepted"}
+
 
 def server_flags(settings: Json, context: int, threads: int) -> list[str]:
     flags = {
@@ -36,10 +38,10 @@ class LlamaCpp(Arm):
         self._socket = str(Path(spec["scratch"], "llama.sock"))
         self._flags = server_flags(self._settings, spec["context"], spec["threads"])
         self._is_primed = False
-        self._totals = dict.fromkeys(("cache_n", "draft_n", "draft_n_accepted"), 0.0)
+        self._totals = dict.fromkeys(_COUNTERS, 0.0)
         model = spec["files"][self._settings["weights"]]
-        command = [self._program, "--model", model, "--host", self._socket, *self._flags]
-        server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        paths = ["--model", model, "--host", self._socket, "--slot-save-path", spec["scratch"]]
+        server = subprocess.Popen([self._program, *paths, *self._flags], stdin=subprocess.DEVNULL)
         atexit.register(server.kill)
         while not self._is_ready():
             if server.poll() is not None:
@@ -58,26 +60,28 @@ class LlamaCpp(Arm):
 
     def generate(self, prompts: list[str], max_tokens: int, exact: bool) -> list[Answer]:
         if not self._is_primed:
-            # Slots share no prefix. So the warm-up gives each the instruction, as a long job would.
-            self._ask(
-                "/completion", {"prompt": prompts[0], "n_predict": 1, "n_cmpl": self._settings["slots"]}
-            )
-            self._is_primed = True
+            self._fill_slots(prompts[0])
         greedy = {"temperature": 0, "samplers": ["top_k"], "top_k": 1}
         reply = self._ask(
             "/completion", {"prompt": prompts, "n_predict": max_tokens, "ignore_eos": exact, **greedy}
         )
         results = sorted(reply if isinstance(reply, list) else [reply], key=lambda result: result["index"])
-        for name in self._totals:
-            self._totals[name] += sum(result["timings"].get(name, 0) for result in results)
+        for name, theirs in _COUNTERS.items():
+            self._totals[name] += sum(result["timings"].get(theirs, 0) for result in results)
         return [
             Answer(each["content"], each["tokens_evaluated"], each["tokens_predicted"]) for each in results
         ]
 
     def counters(self) -> dict[str, float]:
-        return dict(
-            zip(("cached_tokens", "drafted_tokens", "accepted_tokens"), self._totals.values(), strict=True)
-        )
+        return dict(self._totals)
+
+    def _fill_slots(self, prompt: str) -> None:
+        """Slots share no prefix. So the warm-up gives each the instruction, as a long job would."""
+        self._ask("/completion", {"prompt": prompt, "n_predict": 1, "id_slot": 0})
+        self._ask("/slots/0?action=save", {"filename": "warm"})
+        for slot in range(1, self._settings["slots"]):
+            self._ask(f"/slots/{slot}?action=restore", {"filename": "warm"})
+        self._is_primed = True
 
     def _is_ready(self) -> bool:
         try:

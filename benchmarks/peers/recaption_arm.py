@@ -30,9 +30,7 @@ class Recaption(Arm):
         return generate(self._engine, prompts, max_tokens, exact)
 
     def counters(self) -> dict[str, float]:
-        native = getattr(
-            getattr(self._engine, "backend", None), "native_seconds", None
-        )  # Only the CPU back end has it.
+        native = getattr(self._engine.backend, "native_seconds", None)  # Only the CPU back end has it.
         return {} if native is None else {"native_seconds": native}
 
 

@@ -133,11 +133,12 @@ def test_real_peers_write_about_the_caption(name, captions):
     if not all(path.exists() for path in engine.needs):
         pytest.skip("needs `python -m benchmarks.peers setup`")
     workloads = Workloads(captions, DEFAULT_MODEL)
-    for workload in (workloads.rewrite(2), workloads.alone(2)):
+    for workload in (workloads.rewrite(4), workloads.alone(2)):
         (run,) = measure([engine], workload, 1)
         assert run.finished, run.error
         assert [answer.prompt_tokens for answer in run.answers] == list(map(len, workload.tokens))
         assert all("boat" in answer.text for answer in run.answers)
-    assert all(answer.new_tokens < workload.max_tokens for answer in run.answers)
-    if name == "llama_cpp":
-        assert run.counters["cached_tokens"] >= 2 * workload.describe()["shared_tokens"]
+        assert workload.exact or all(answer.new_tokens < workload.max_tokens for answer in run.answers)
+        if name == "llama_cpp":  # Every slot had the instruction, but for the last word or so.
+            instruction = workload.describe()["shared_tokens"] - 3
+            assert run.counters["cached_tokens"] >= len(workload.prompts) * instruction
