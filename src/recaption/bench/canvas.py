@@ -72,10 +72,10 @@ class Canvas:
         self._root.set("font-family", "system-ui, -apple-system, Segoe UI, Helvetica, Arial, sans-serif")
         ElementTree.SubElement(self._root, "title").text = printable(title)
         self.shape("rect", "paper", width="100%", height="100%", rx=8)
-        self.top = 12.0
+        self.top = 6.0
         for text, size, colour, weight in ((title, 16, "ink", 600), (subtitle, 12, "soft", 400)):
             for line in textwrap.wrap(text, int((WIDTH - 2 * MARGIN) / (0.56 * size))):
-                self.top += size + 4
+                self.top += 19
                 self.text(MARGIN, self.top, line, colour, size=size, weight=weight)
         self.top += 18
 

@@ -12,6 +12,8 @@ _ROW, _THICKNESS, _LONGEST_LABEL = 28, 18, 40
 _PLOT_HEIGHT = 220
 _SERIES_COLOURS = ("ours", "blue", "amber", "violet", "rose", "soft")
 
+Colour = Literal["ours", "other", "loss"]
+
 
 @dataclass(frozen=True)
 class Bar:
@@ -21,7 +23,7 @@ class Bar:
     """The ends of a whisker."""
     text: str | None = None
     """What is written beside it, if not the value."""
-    colour: Literal["ours", "other", "loss"] = "ours"
+    colour: Colour = "ours"
     group: str = ""
     """A heading over the bars that follow one another with it."""
 
@@ -81,7 +83,7 @@ def _legend(canvas: Canvas, series: Sequence[Series], colours: Sequence[str]) ->
     x, y = float(MARGIN), canvas.top + 4
     for each, colour in zip(series, colours, strict=True):
         label = _clipped(each.label)
-        if x + (width := 40 + CHARACTER * len(label)) > WIDTH:
+        if x + (width := 50 + CHARACTER * len(label)) > WIDTH:
             x, y = MARGIN, y + 20
         canvas.line(colour, (x, y), (x + 22, y), width=2.5, dashed=each.dashed)
         canvas.text(x + 28, y, label, "ink")

@@ -15,7 +15,7 @@ from recaption.kernels.reference import ReferenceBackend
 READINGS = 5
 _CACHES_OUTGROWN, _LEAST_COLD_BYTES, _MOST_COLD_BYTES = 4, 128 << 20, 4 << 30
 _LEAST_GRAPH_CALLS = 16
-_SLOW_CALL_SECONDS = 0.25
+_SLOW_CALL_SECONDS, _LONGEST_CPU_WARM_UP = 0.25, 1.0
 
 Call = Callable[[], object]
 
@@ -61,8 +61,9 @@ class Clock:
                 call()
             return (now(self.device) - start) / count
 
-        read(1)
-        if (once := read(1)) > _SLOW_CALL_SECONDS:  # More readings of such kernels would take minutes.
+        if (once := read(1)) < _LONGEST_CPU_WARM_UP or self.device.type != "cpu":
+            once = read(1)
+        if once > _SLOW_CALL_SECONDS:  # More readings of such kernels would take minutes.
             return [once]
         count = max(1, round(self.reading_seconds / once))
         return [read(count) for _ in range(readings)]

@@ -1,5 +1,6 @@
 """A back end's GEMMs beside torch's, on random weights that are not in the caches."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -119,11 +120,11 @@ _Prepared = tuple[int, Callable[[Tensor], list[Call]]]
 
 def _ours(backend: Backend, clock: Clock, kind: str, shape: Shape) -> _Prepared:
     matrix = _random_matrix(backend, kind, shape)
-    tensors = {name: value for name, value in vars(matrix).items() if isinstance(value, Tensor)}
-    size = sum(each.nbytes for each in tensors.values()) - (0 if kind == W8 else matrix.codes.nbytes // 2)
+    tensors = [value for value in vars(matrix).values() if isinstance(value, Tensor)]
+    size = sum(each.nbytes for each in tensors) - (0 if kind == W8 else matrix.codes.nbytes // 2)
     # A back end may keep the very tensors that it is given.
-    copies = (type(matrix)(**vars(matrix) | _clones(tensors)) for _ in range(clock.copies(size)))
-    matmuls = [backend.pack(copy, None, shape.gated) for copy in copies]
+    copies = (copy.deepcopy(matrix) for _ in range(clock.copies(size)))
+    matmuls = [backend.pack(each, None, shape.gated) for each in copies]
     form = QuantizedWeight(matrix, rotated=True).row_format()
 
     def calls_on(x: Tensor) -> list[Call]:
@@ -132,10 +133,6 @@ def _ours(backend: Backend, clock: Clock, kind: str, shape: Shape) -> _Prepared:
         return [partial(matmul, rows, residual) for matmul in matmuls]
 
     return size, calls_on
-
-
-def _clones(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def _torch(backend: Backend, clock: Clock, kind: str, shape: Shape) -> _Prepared:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from recaption import __version__
-from recaption.cli import export, quantize, recipes, restore, rewrite, serve, status
+from recaption.cli import bench, export, quantize, recipes, restore, rewrite, serve, status
 from recaption.cli.console import logging_to_stderr
 from recaption.cli.flags import Parser
 from recaption.errors import RecaptionError
@@ -64,18 +64,6 @@ def _drop_unwritable_output() -> None:
 def _parser() -> Parser:
     parser = Parser(prog="recaption", description="Rewrite the captions of a data set with a quantized LLM.")
     parser.add_argument("--version", action="version", version=f"recaption {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in {
-        "rewrite": rewrite,
-        "status": status,
-        "restore": restore,
-        "export": export,
-        "recipes": recipes,
-        "serve": serve,
-        "quantize": quantize,
-    }.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.usage = "%(prog)s --data_path DIR|FILE [options]"
-        command.set_defaults(command=module.run)
-        module.add_flags(command)
+    commands = {"rewrite": rewrite, "status": status, "restore": restore, "export": export}
+    parser.commands(commands | {"recipes": recipes, "serve": serve, "quantize": quantize, "bench": bench})
     return parser

@@ -2,8 +2,9 @@
 
 import argparse
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from recaption.cli.console import plural
@@ -27,6 +28,16 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
+
+    def commands(self, modules: Mapping[str, ModuleType]) -> None:
+        """Each module has `add_flags`, and `run` unless its flags are commands in their turn."""
+        commands = self.add_subparsers(title="commands", metavar="COMMAND", required=True)
+        for name, module in modules.items():
+            command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+            if hasattr(module, "run"):
+                command.usage = "%(prog)s --data_path DIR|FILE [options]"
+                command.set_defaults(command=module.run)
+            module.add_flags(command)
 
     def flag(self, name: str, help: str, **options: Any) -> None:
         word = name.removeprefix("--")

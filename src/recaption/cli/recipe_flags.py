@@ -8,8 +8,16 @@ from recaption.rewrite.budget import DEFAULT_CAPTION_TOKENIZER
 from recaption.rewrite.recipe import OPTIONS
 from recaption.rewrite.recipe_file import BUILT_IN, DEFAULT_RECIPE
 from recaption.rewrite.rewriter import DEFAULT_MAX_ATTEMPTS
+from recaption.worker.options import DEFAULT_CAPTION_KEY
 
 _COUNT: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
+
+
+def add_source_flags(parser: flags.Parser) -> None:
+    help = f"the source field (default: {DEFAULT_CAPTION_KEY}, or an obvious one)"
+    parser.flag("--caption_key", help, type=flags.name, metavar="K")
+    help = "where the data has one of the recipe's fields; repeat it for others"
+    parser.flag("--field", help, type=flags.name_and_path, action="append", default=[], metavar="NAME=PATH")
 
 
 def add_recipe_flags(parser: flags.Parser) -> None:

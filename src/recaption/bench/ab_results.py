@@ -1,0 +1,192 @@
+"""From what the arms did to the figures that are reported."""
+
+import difflib
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from recaption.bench import intervals
+from recaption.bench.ab import Comparison, Entrant
+from recaption.bench.arm import Facts, Lap, Outcome, Row
+from recaption.bench.intervals import Estimate, Share
+from recaption.bench.meter import Work
+
+LEAST_ROWS = 8
+PAIRS_SHOWN = 5
+TOO_FEW_ROWS, TOO_FEW_REPEATS = "too few rows for an interval", "too few repeats for an interval"
+TOO_FEW_COUNTED, NONE_AT_ALL = "too few counted for an interval", "none at all"
+
+RATES: dict[str, Callable[[Lap], Share]] = {
+    "captions": lambda lap: (len(lap.outcomes), lap.seconds),
+    "accepted_captions": lambda lap: (sum(not each.failure for each in lap.outcomes), lap.seconds),
+    "prefill_tokens": lambda lap: (lap.work.prefill_tokens, lap.work.prefill_seconds),
+    "decode_tokens": lambda lap: (lap.work.decode_tokens, lap.work.decode_seconds),
+}
+
+
+@dataclass(frozen=True)
+class Ratio:
+    value: float
+    interval: tuple[float, float] | None
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Wait:
+    median: float
+    p99: float
+
+
+@dataclass(frozen=True)
+class Repeat:
+    rows: int
+    seconds: float
+    work: Work
+
+
+@dataclass(frozen=True)
+class Pair:
+    place: str
+    source: str
+    reference: str
+    caption: str
+    kl: float | None
+
+
+@dataclass(frozen=True)
+class Failures:
+    rows: int
+    rate: Estimate
+    reasons: dict[str, int]
+    attempts_a_row: float
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """Against the reference, on its rows."""
+
+    rows: int
+    identical_captions: Estimate
+    failure_rate: Estimate
+    pairs: list[Pair]
+    tokens: int = 0
+    kl: Estimate | None = None
+    same_top_token: Estimate | None = None
+    no_kl_because: str | None = None
+
+
+@dataclass(frozen=True)
+class ArmResult:
+    name: str
+    facts: Facts
+    per_second: dict[str, float | None]
+    ratios: dict[str, Ratio | None]
+    """To the first arm that finished, which has none."""
+    first_token_seconds: Wait | None
+    latency_seconds: Wait | None
+    peak_bytes: int
+    failures: Failures
+    fidelity: Fidelity | None
+    repeats: list[Repeat]
+
+
+def summarize(comparison: Comparison) -> list[ArmResult]:
+    """Of the arms that are still standing, over the repeats that all of them finished."""
+    repeats, results = comparison.whole_repeats, []
+    for entrant in comparison.standing if repeats else ():
+        assert entrant.facts
+        laps, baseline = entrant.laps[:repeats], comparison.standing[0]
+        timed = [outcome for lap in laps for outcome in lap.outcomes]
+        outcomes = timed[: len(comparison.experiment.rows)]  # Later ones are the same rows again.
+        rates = {name: intervals.rate(list(map(share, laps))) for name, share in RATES.items()}
+        ratios = {
+            name: _ratio(list(map(share, laps)), list(map(share, baseline.laps[:repeats])), len(outcomes))
+            for name, share in RATES.items()
+            if entrant is not baseline
+        }
+        results.append(
+            ArmResult(
+                entrant.arm.name,
+                entrant.facts,
+                {name: rate.value if rate else None for name, rate in rates.items()},
+                ratios,
+                _wait([each.first_token_seconds for each in timed if each.first_token_seconds is not None]),
+                _wait([each.seconds for each in timed]),
+                max(lap.peak_bytes for lap in laps),
+                failures(outcomes),
+                _fidelity(comparison, entrant, outcomes),
+                [Repeat(len(lap.outcomes), lap.seconds, lap.work) for lap in laps],
+            )
+        )
+    return results
+
+
+def failures(outcomes: Sequence[Outcome]) -> Failures:
+    reasons = Counter(each.failure for each in outcomes if each.failure)
+    attempts = statistics.fmean(each.attempts for each in outcomes)
+    return Failures(
+        len(outcomes),
+        intervals.proportion(reasons.total(), len(outcomes)),
+        dict(reasons.most_common()),
+        attempts,
+    )
+
+
+def _ratio(samples: Sequence[Share], against: Sequence[Share], rows: int) -> Ratio | None:
+    if not (ratio := intervals.rate(samples, against)):
+        return None
+    if not ratio.value:
+        return Ratio(0.0, None, NONE_AT_ALL)
+    if rows < LEAST_ROWS:
+        return Ratio(ratio.value, None, TOO_FEW_ROWS)
+    if len(samples) < intervals.LEAST_SAMPLES:
+        return Ratio(ratio.value, None, TOO_FEW_REPEATS)
+    if not ratio.interval:
+        return Ratio(ratio.value, None, TOO_FEW_COUNTED)
+    return Ratio(ratio.value, ratio.interval, intervals.verdict(ratio.interval))
+
+
+def _wait(seconds: Sequence[float]) -> Wait | None:
+    return Wait(statistics.median(seconds), intervals.percentile(seconds, 99)) if seconds else None
+
+
+def _fidelity(comparison: Comparison, entrant: Entrant, outcomes: Sequence[Outcome]) -> Fidelity | None:
+    if not (reference := comparison.reference) or reference.error:
+        return None
+    both = list(zip(comparison.experiment.rows, reference.laps[0].outcomes, outcomes, strict=False))
+    scores = [] if isinstance(entrant.divergences, str) else entrant.divergences
+    by_row = {index: each.kl / each.tokens for index, each in enumerate(scores) if each.tokens}
+    pairs = [
+        Pair(row.place, _source(row), _caption(theirs), _caption(ours), by_row.get(index))
+        for index, (row, theirs, ours) in enumerate(both)
+        if _caption(theirs) != _caption(ours)
+    ]
+    pairs.sort(
+        key=lambda pair: difflib.SequenceMatcher(None, pair.reference.split(), pair.caption.split()).ratio()
+    )
+    failed = intervals.proportion(sum(bool(ours.failure) for _, _, ours in both), len(both))
+    result = Fidelity(
+        len(both), intervals.proportion(len(both) - len(pairs), len(both)), failed, pairs[:PAIRS_SHOWN]
+    )
+    if isinstance(entrant.divergences, str):
+        return replace(result, no_kl_because=entrant.divergences)
+    # A row's tokens are alike, so it is rows that are the samples.
+    scores = [each for each in scores if each.tokens]
+    kl = intervals.rate([(each.kl, each.tokens) for each in scores])
+    tokens = sum(each.tokens for each in scores)
+    return replace(
+        result,
+        tokens=tokens,
+        kl=kl if not kl or len(scores) >= LEAST_ROWS else Estimate(kl.value),
+        same_top_token=Estimate(sum(each.same_top for each in scores) / tokens),
+    )
+
+
+def _source(row: Row) -> str:
+    named = len(row.sources) > 1
+    return "\n".join(f"{name}: " * named + str(value) for name, value in row.sources.items())
+
+
+def _caption(outcome: Outcome) -> str:
+    return (f"[failed: {outcome.failure}] " if outcome.failure else "") + (outcome.text or "")

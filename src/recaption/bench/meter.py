@@ -1,0 +1,101 @@
+"""Times an engine from outside, as its requests pass in and its tokens come out."""
+
+import time
+from collections.abc import Hashable
+from dataclasses import astuple, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from recaption.engine import LLMEngine, SamplingParams
+    from recaption.engine.request import Output
+
+
+@dataclass
+class Work:
+    """A step that holds both prompts and decoding has its time shared out by their tokens."""
+
+    prefill_tokens: int = 0
+    """Those computed. Hits in the prefix cache are `cached_tokens`."""
+    prefill_seconds: float = 0.0
+    decode_tokens: int = 0
+    """A request's first token comes from its prefill, and is not one of these."""
+    decode_seconds: float = 0.0
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def prefill_rate(self) -> float | None:
+        return self.prefill_tokens / self.prefill_seconds if self.prefill_seconds else None
+
+    @property
+    def decode_rate(self) -> float | None:
+        return self.decode_tokens / self.decode_seconds if self.decode_seconds else None
+
+
+@dataclass
+class Trace:
+    """One request. Times are `perf_counter`'s."""
+
+    prompt: list[int]
+    first_token: float | None = None
+    finished: float | None = None
+    answer: list[int] = field(default_factory=list)
+    error: str | None = None
+
+
+class Meter:
+    """Stands in for an engine, from a cold prefix cache on. It never waits for the device, which would undo
+    the overlap of steps; a token that has been reported has been computed."""
+
+    def __init__(self, engine: "LLMEngine") -> None:
+        engine.reset_prefix_cache()
+        self._engine = engine
+        self.work = Work()
+        self.traces: list[Trace] = []
+        self._running: dict[Hashable, Trace] = {}
+        self._prompting = self._launched = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def add_request(self, key: Hashable, prompt: None, params: "SamplingParams", tokens: list[int]) -> bool:
+        if queued := self._engine.add_request(key, prompt, params, tokens):
+            self._running[key] = Trace(tokens)
+            self.traces.append(self._running[key])
+            self._prompting += 1
+        return queued
+
+    def step(self) -> list["Output"]:
+        counters, work, may_prefill = self._engine.scheduler.counters, self.work, self._prompting > 0
+        computed, cached, preemptions = counters.computed_tokens, counters.cached_tokens, counters.preemptions
+        start = time.perf_counter()
+        outputs = self._engine.step()
+        end = time.perf_counter()
+        decoded = sum(self._take(output, end) for output in outputs)
+        prefilled = max(0, counters.computed_tokens - computed - decoded) if may_prefill else 0
+        timed = prefilled
+        if self._engine.passes.overlaps:  # The counters are then a pass ahead of what the step waited for.
+            timed = self._launched * may_prefill or prefilled * (decoded < len(outputs))
+            self._launched = prefilled
+        share = timed / max(1, timed + decoded)
+        work.prefill_tokens += prefilled
+        work.prefill_seconds += share * (end - start)
+        work.decode_tokens += decoded
+        work.decode_seconds += (1 - share) * (end - start)
+        work.cached_tokens += counters.cached_tokens - cached
+        work.preemptions += counters.preemptions - preemptions
+        return outputs
+
+    def _take(self, output: "Output", now: float) -> bool:
+        """Say whether the token was decoded."""
+        trace = self._running[output["key"]]
+        if is_first := trace.first_token is None:
+            trace.first_token = now
+            self._prompting -= 1
+        if output["finished"]:
+            trace.finished, trace.answer, trace.error = now, output["token_ids"], output.get("error")
+            del self._running[output["key"]]
+        return not is_first

@@ -1,0 +1,7 @@
+"""Measure speed and quality: of settings on your data, of the engine, or of its kernels."""
+
+from recaption.cli import bench_ab, bench_kernels, bench_throughput, flags
+
+
+def add_flags(parser: flags.Parser) -> None:
+    parser.commands({"ab": bench_ab, "throughput": bench_throughput, "kernels": bench_kernels})

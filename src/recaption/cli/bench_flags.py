@@ -1,0 +1,42 @@
+"""What the bench commands share: lists of numbers, and where a report goes."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from recaption.bench import output
+from recaption.bench.report import Report
+from recaption.cli import flags
+from recaption.cli.console import logger
+
+
+def add_output_flag(parser: flags.Parser) -> None:
+    help = f"write NAME.json and NAME.html, or dated ones in a folder (default: {output.DEFAULT_FOLDER}/)"
+    parser.flag("--output", help, type=flags.name, metavar="NAME|DIR/")
+
+
+def counts(most: int) -> Callable[[str], list[int]]:
+    """For a flag with `nargs`, each of whose words may also be a list with commas."""
+
+    def numbers(text: str) -> list[int]:
+        words = text.replace(",", " ").split()
+        if not words or not all(
+            word.isdecimal() and len(word) < 10 and 0 < int(word) <= most for word in words
+        ):
+            raise argparse.ArgumentTypeError(f"must be whole numbers from 1 to {most}, not {text!r}")
+        return list(map(int, words))
+
+    return numbers
+
+
+def ascending(lists: list[list[int]]) -> list[int]:
+    return sorted({number for each in lists for number in each})
+
+
+def publish(report: Report, command: str, paths: list[Path]) -> None:
+    """A full disk does not lose the table, nor a closed pipe the files."""
+    try:
+        output.save(report, command, paths)
+    finally:
+        output.show(report)
+    logger.info("wrote %s and %s", *paths)

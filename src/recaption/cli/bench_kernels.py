@@ -1,0 +1,42 @@
+"""Time each kernel at a model's shapes, beside this machine's ceilings and torch's GEMMs."""
+
+import argparse
+
+from recaption.bench import output
+from recaption.cli import bench_flags, flags
+from recaption.engine.args import DEFAULT_MODEL, KERNEL_CHOICES, EngineArgs
+from recaption.models import files
+from recaption.worker.report import ExitCode
+from recaption.worker.stop import Stop
+
+_MOST_ROWS = 16_384
+
+
+def add_flags(parser: flags.Parser) -> None:
+    parser.usage = "%(prog)s [--model M] [options]"
+    help = f"hub name or folder, of which only the config is read (default: {DEFAULT_MODEL})"
+    parser.flag("--model", help, type=flags.name, default=DEFAULT_MODEL, metavar="M")
+    help = "rows of activations (default: 1 16 64 256 768)"
+    rows = bench_flags.counts(_MOST_ROWS)
+    parser.flag("--rows", help, type=rows, nargs="+", default=[[1, 16, 64, 256, 768]], metavar="N")
+    parser.flag("--device", "auto, cpu or a torch device", default="auto")
+    parser.flag("--kernels", "force a kernel set", choices=KERNEL_CHOICES, default="auto")
+    parser.flag("--threads", "CPU threads (default: the cores this process may use)", type=flags.at_least(1))
+    parser.flag("--revision", "branch, tag or commit of a hub model")
+    bench_flags.add_output_flag(parser)
+
+
+def run(args: argparse.Namespace, stop: Stop) -> int:
+    paths = output.report_paths("kernels", args.output)
+    with stop.interruptible():
+        folder = files.locate(args.model, args.revision, weights=False)
+        from recaption.bench.kernels import survey
+        from recaption.bench.kernels_report import make_report
+        from recaption.engine.startup import start_backend
+        from recaption.models.config import DecoderConfig
+
+        config, backend = DecoderConfig.read(folder), start_backend(EngineArgs.from_cli_args(args))
+        output.require_writable(paths)
+        report = make_report(survey(backend, config, bench_flags.ascending(args.rows)), args.model)
+    bench_flags.publish(report, "kernels", paths)
+    return ExitCode.DONE

@@ -1,0 +1,69 @@
+"""Time the engine on random tokens, over batch sizes and lengths."""
+
+import argparse
+import os
+import re
+from contextlib import closing, suppress
+
+from recaption.bench import output
+from recaption.cli import bench_flags, flags
+from recaption.engine.args import EngineArgs
+from recaption.errors import InputError
+from recaption.worker.report import ExitCode
+from recaption.worker.stop import Stop, Stopped
+
+PRESETS = {"rewrite": ((236, 40), [1, 8, 64]), "qserve": ((1024, 512), [64])}
+"""Tokens in and out, and batch sizes."""
+_LARGEST_BATCH = 16_384
+_BATCH_SIZES = bench_flags.counts(_LARGEST_BATCH)
+
+
+def add_flags(parser: flags.Parser) -> None:
+    parser.usage = "%(prog)s [--model M] [options]"
+    help = "rewrite (default): 236:40 at batches of 1, 8 and 64; qserve: 1024:512 at $GLOBAL_BATCH_SIZE or 64"
+    parser.flag("--preset", help, choices=tuple(PRESETS), default="rewrite")
+    parser.flag("--batch-sizes", "requests submitted at once", type=_BATCH_SIZES, nargs="+", metavar="N")
+    parser.flag("--lengths", "tokens of each prompt and answer", type=lengths, nargs="+", metavar="IN:OUT")
+    parser.flag("--repeats", "of each point (default: 3)", type=flags.at_least(1), default=3, metavar="N")
+    bench_flags.add_output_flag(parser)
+    EngineArgs.add_cli_args(parser)
+    parser.set_defaults(max_num_seqs=None)  # The largest batch, unless it is given.
+
+
+def lengths(text: str) -> list[tuple[int, int]]:
+    pairs = [re.fullmatch(r"([1-9]\d{0,8}):([1-9]\d{0,8})", word.strip()) for word in text.split(",")]
+    if not all(pairs):
+        raise argparse.ArgumentTypeError(f"must be IN:OUT, such as 1024:512, not {text!r}")
+    return [(int(pair[1]), int(pair[2])) for pair in pairs if pair]
+
+
+def run(args: argparse.Namespace, stop: Stop) -> int:
+    paths, batches = output.report_paths("throughput", args.output), _batch_sizes(args)
+    sizes = dict.fromkeys(pair for each in args.lengths or [[PRESETS[args.preset][0]]] for pair in each)
+    if args.max_num_seqs is None:
+        args.max_num_seqs = batches[-1]
+    output.require_writable(paths)
+    with stop.interruptible():
+        from recaption.bench.throughput import Point, Sweep
+        from recaption.bench.throughput_report import make_report
+
+        points = [Point(batch, *size) for size in sizes for batch in batches]
+        sweep = Sweep(EngineArgs.from_cli_args(args), points, args.repeats)
+    with closing(sweep.engine), suppress(Stopped), stop.interruptible():
+        sweep.run()
+    if not any(point.runs for point in points):
+        stop.check()
+    bench_flags.publish(make_report(sweep), "throughput", paths)
+    stop.check()
+    return ExitCode.FAILED if any(point.error for point in points) else ExitCode.DONE
+
+
+def _batch_sizes(args: argparse.Namespace) -> list[int]:
+    if args.batch_sizes:
+        return bench_flags.ascending(args.batch_sizes)
+    if args.preset == "qserve" and (text := os.environ.get("GLOBAL_BATCH_SIZE")):
+        try:
+            return bench_flags.ascending([_BATCH_SIZES(text)])
+        except argparse.ArgumentTypeError as error:
+            raise InputError(f"GLOBAL_BATCH_SIZE {error}") from None
+    return PRESETS[args.preset][1]
