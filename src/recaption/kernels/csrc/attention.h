@@ -4,13 +4,14 @@
 #pragma once
 
 #include "kv_page.h"
+#include "page_fetcher.h"
 
 namespace recaption {
 namespace {
 
 constexpr int kStretch = 256;  // Positions whose weighted values are summed in int32, which cannot overflow.
 constexpr int kScoreStep = kTileVectors * kLanes;
-constexpr int kFetchAhead = 2 * kPageTokens;
+constexpr int kHalvesAhead = 3;
 constexpr float kShortLimit = 32767.0f;
 
 struct Query {
@@ -26,6 +27,7 @@ struct Query {
 struct QueryTile {
   Query queries[kTileRows];
   HeadPage** pages;
+  PageFetcher fetcher;
   int head_size, first, length;
 };
 
@@ -57,6 +59,12 @@ void prepare_query(const Attention& job, int64_t row, int head, Query& query) {
   query.total_weight = query.centres = Floats{};
 }
 
+template <int Vectors>
+INLINE void add_pair_products(Ints (&sums)[Vectors], const Ints (&codes)[Vectors], Ints pair) {
+  UNROLL for (int v = 0; v < Vectors; v++)
+    sums[v] = dot_pairs(sums[v], codes[v], pair);
+}
+
 // Scores, in base 2, of kScoreStep positions from `start`. Those that a query does not see are garbage.
 template <int Bits, int Rows>
 INLINE void score_keys(QueryTile& tile, int start) {
@@ -68,16 +76,17 @@ INLINE void score_keys(QueryTile& tile, int start) {
     tokens[v] = position % kPageTokens;
   }
   Ints sums[Rows][kTileVectors] = {};
-  ROLLED for (int64_t pair = 0, pairs = tile.head_size / 2; pair < pairs; pair++) {
-    Ints keys[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; v++) {
-      keys[v] =
-          load_code_pairs<Bits>(key_codes(pages[v]) + (pair * kPageTokens + tokens[v]) * kPairBytes<Bits>);
-    }
-    UNROLL for (int r = 0; r < Rows; r++) {
-      const Ints query = splat(load<int32_t>(tile.queries[r].codes + 2 * pair));
-      UNROLL for (int v = 0; v < kTileVectors; v++)
-        sums[r][v] = dot_pairs(sums[r][v], keys[v], query);
+  constexpr int kPairsPerRound = Rows <= kTileRows / 2 ? 4 : 1;
+  ROLLED for (int64_t round = 0, pairs = tile.head_size / 2; round < pairs; round += kPairsPerRound) {
+    UNROLL for (int i = 0; i < kPairsPerRound; i++) {
+      const int64_t pair = round + i;
+      Ints keys[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; v++) {
+        keys[v] =
+            load_code_pairs<Bits>(key_codes(pages[v]) + (pair * kPageTokens + tokens[v]) * kPairBytes<Bits>);
+      }
+      UNROLL for (int r = 0; r < Rows; r++)
+        add_pair_products(sums[r], keys, splat(load<int32_t>(tile.queries[r].codes + 2 * pair)));
     }
   }
   UNROLL for (int r = 0; r < Rows; r++) {
@@ -114,18 +123,27 @@ void weigh_stretch(const QueryTile& tile, Query& query, unsigned start, unsigned
   Floats total_weight = query.total_weight, centres = query.centres;
   HeadPage* const* pages = tile.pages;
   const float top_score = query.top_score;
-  Ints past_end = lane_numbers(LaneSequence{}) + (int(start) - query.length);
-  const int32_t seen = query.length - query.first;
-  for (unsigned at = start; at < end; at += kLanes, past_end += kLanes) {
+  const int first = query.first, length = query.length;
+  const auto weigh_page = [&](unsigned at, auto masked) __attribute__((always_inline)) {
     const HeadPage* page = pages[at / kPageTokens];
-    const Ints visible = (past_end & ~(past_end + seen)) >> 31;
-    const auto masked = [&](Floats v) { return (Floats)((Ints)v & visible); };
-    const Floats weight = masked(power_of_two(load<Floats>(scores + at) - top_score));
-    total_weight += weight;
-    centres = multiply_add(weight, masked(load<Floats>(page->value_centre + at % kPageTokens)), centres);
-    const Floats scaled = weight * masked(load<Floats>(page->value_scale + at % kPageTokens));
-    peak.see(scaled);
-    store(scores + at, scaled);
+    UNROLL for (int token = 0; token < kPageTokens; token += kLanes, at += kLanes) {
+      const Floats weight = masked(at, power_of_two_up_to_one(load<Floats>(scores + at) - top_score));
+      total_weight += weight;
+      centres = multiply_add(weight, masked(at, load<Floats>(page->value_centre + token)), centres);
+      const Floats scaled = weight * masked(at, load<Floats>(page->value_scale + token));
+      peak.see(scaled);
+      store(scores + at, scaled);
+    }
+  };
+  for (int at = start; at < int(end); at += kPageTokens) {
+    if (at >= first && at + kPageTokens <= length) {
+      weigh_page(at, [](int, Floats v) { return v; });
+    } else {
+      weigh_page(at, [=](int position, Floats v) {
+        const Ints positions = lane_numbers(LaneSequence{}) + position;
+        return (Floats)((Ints)v & ((positions - length) & ~(positions - first)) >> 31);
+      });
+    }
   }
   const float largest = peak.value(), factor = stretch(largest, kShortLimit);
   for (unsigned at = start; at < end; at += kLanes) {
@@ -144,16 +162,14 @@ INLINE void add_values(QueryTile& tile, int start, int end, int channel) {
   for (int first = start; first < end; first += kPageTokens) {
     const int8_t* codes =
         value_codes<Bits>(tile.pages[first / kPageTokens], size) + channel * kPairBytes<Bits>;
+    tile.fetcher.fetch(1);
     const int stop = smaller(first + kPageTokens, end) - start;
     ROLLED for (int at = first - start; at < stop; at += 2, codes += size * kPairBytes<Bits>) {
       Ints values[Vectors];
       UNROLL for (int v = 0; v < Vectors; v++)
         values[v] = load_code_pairs<Bits>(codes + v * kLanes * kPairBytes<Bits>);
-      UNROLL for (int r = 0; r < Rows; r++) {
-        const Ints weights = splat(load<int32_t>(tile.queries[r].weights + at));
-        UNROLL for (int v = 0; v < Vectors; v++)
-          sums[r][v] = dot_pairs(sums[r][v], values[v], weights);
-      }
+      UNROLL for (int r = 0; r < Rows; r++)
+        add_pair_products(sums[r], values, splat(load<int32_t>(tile.queries[r].weights + at)));
     }
   }
   UNROLL for (int r = 0; r < Rows; r++) {
@@ -165,18 +181,11 @@ INLINE void add_values(QueryTile& tile, int start, int end, int channel) {
   }
 }
 
-INLINE void prefetch_pages(const QueryTile& tile, int start, int end, int64_t page_bytes) {
-  for (int page = divide_up(start, kPageTokens); page * kPageTokens < smaller(end, tile.length); page++) {
-    for (int at = 0; at < page_bytes; at += 64) __builtin_prefetch((char*)tile.pages[page] + at, 0, 2);
-  }
-}
-
 template <int Bits, int Rows>
-void attend_tile(QueryTile& tile, int64_t bytes_to_prefetch) {
+void attend_tile(QueryTile& tile) {
   const int size = tile.head_size, first = tile.first / kPageTokens * kPageTokens;
-  for (int start = first, fetched = first; start < tile.length; start += kScoreStep) {
-    if (bytes_to_prefetch) prefetch_pages(tile, fetched, start + kScoreStep + kFetchAhead, bytes_to_prefetch);
-    fetched = start + kScoreStep + kFetchAhead;
+  for (int start = first; start < tile.length; start += kScoreStep) {
+    if (start % kPageTokens == 0) tile.fetcher.fetch(divide_up(kScoreStep, kPageTokens));
     score_keys<Bits, Rows>(tile, start);
   }
   for (int r = 0; r < Rows; r++) find_top_score(tile.queries[r]);
@@ -184,6 +193,11 @@ void attend_tile(QueryTile& tile, int64_t bytes_to_prefetch) {
     end = smaller((start / kStretch + 1) * kStretch, tile.length);
     for (int r = 0; r < Rows; r++) weigh_stretch(tile, tile.queries[r], start, end);
     int channel = 0;
+    if constexpr (Rows <= 2 && kLanes == 8) {  // There are registers for more channels a pass.
+      for (; channel + 64 / Rows <= size; channel += 64 / Rows) {
+        add_values<Bits, Rows, 64 / Rows / kLanes>(tile, start, end, channel);
+      }
+    }
     for (; channel + kScoreStep <= size; channel += kScoreStep) {
       add_values<Bits, Rows, kTileVectors>(tile, start, end, channel);
     }
@@ -200,7 +214,8 @@ void attend_tile(QueryTile& tile, int64_t bytes_to_prefetch) {
 }
 
 // All the queries that one run of rows puts to one KV head.
-void attend_run(const Attention& job, RowRun run, int kv_head, int64_t padded_length, uint8_t* scratch) {
+void attend_run(const Attention& job, int64_t index, int kv_head, int64_t padded_length, uint8_t* scratch) {
+  const RowRun run = job.runs[index];
   QueryTile tile;
   tile.head_size = job.head_size;
   float* scores = reinterpret_cast<float*>(scratch);
@@ -210,6 +225,8 @@ void attend_run(const Attention& job, RowRun run, int kv_head, int64_t padded_le
   for (int64_t page = 0; page * kPageTokens < last_position + kScoreStep; page++) {
     tile.pages[page] = head_page(job, run.first, smaller(page, last_position / kPageTokens), kv_head);
   }
+  tile.fetcher = PageFetcher(job, index, tile.pages);
+  tile.fetcher.fetch(kHalvesAhead);
   const int group = job.query_heads / job.kv_heads, queries = run.count * group;
   for (int first = 0; first < queries; first += kTileRows) {
     const int rows = smaller(kTileRows, queries - first);
@@ -220,10 +237,9 @@ void attend_run(const Attention& job, RowRun run, int kv_head, int64_t padded_le
     }
     tile.first = tile.queries[0].first;
     tile.length = tile.queries[rows - 1].length;
-    const int64_t cold_bytes = first == 0 ? job.head_stride : 0;
     with_tile_rows(rows, [&](auto count) {
       constexpr int kRows = decltype(count)::value;
-      (job.bits == 8 ? attend_tile<8, kRows> : attend_tile<4, kRows>)(tile, cold_bytes);
+      (job.bits == 8 ? attend_tile<8, kRows> : attend_tile<4, kRows>)(tile);
     });
   }
 }
@@ -234,7 +250,7 @@ void attend(ThreadPool& pool, const Attention& job) {
   const int64_t scratch_bytes =
       padded_length * kTileRows * sizeof(float) + padded_length / kPageTokens * sizeof(HeadPage*);
   parallel_for(pool, job.run_count * job.kv_heads, scratch_bytes, [&](int64_t task, uint8_t* scratch) {
-    attend_run(job, job.runs[task % job.run_count], task / job.run_count, padded_length, scratch);
+    attend_run(job, task % job.run_count, task / job.run_count, padded_length, scratch);
   });
 }
 

@@ -31,6 +31,13 @@ INLINE void add_partials(Ints (&partials)[2], const Ints (&weights)[2], Ints row
       : "x"(weights[0]), "x"(weights[1]));
 }
 
+INLINE void add_pair_products(Ints (&sums)[2], const Ints (&codes)[2], Ints pair) {
+  Ints products;
+  asm("vpmaddwd %2, %4, %3\n\tvpmaddwd %2, %5, %2\n\tvpaddd %3, %0, %0\n\tvpaddd %2, %1, %1"
+      : "+x"(sums[0]), "+x"(sums[1]), "+&x"(pair), "=&x"(products)
+      : "x"(codes[0]), "x"(codes[1]));
+}
+
 INLINE Ints finish_partial(Ints partial) {
   return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1));
 }

@@ -54,10 +54,11 @@ void write_head(const Attention& job, int64_t row, int head) {
   quantize_head<Bits>(Bits == 4 ? x : value, size, codes, page->value_scale[token],
                       page->value_centre[token]);
   int8_t* values = value_codes<Bits>(page, size) + token / 2 * size * kPairBytes<Bits>;
-  const int shift = token % 2 * 4;
-  for (int at = 0; at < size; at++) {
-    if (Bits == 8) values[2 * at + token % 2] = codes[at];
-    if (Bits == 4) values[at] = (values[at] & 0xf0 >> shift) | (codes[at] & 15) << shift;
+  using Pair = std::conditional_t<Bits == 8, uint16_t, uint8_t>;
+  const Pair mine = token % 2 ? ~0u << Bits : (1 << Bits) - 1;
+  for (int at = 0; at < size; at++, values += sizeof(Pair)) {
+    const Pair both = (codes[at] & ((1 << Bits) - 1)) * ((1 << Bits) + 1);
+    store<Pair>(values, (load<Pair>(values) & ~mine) | (both & mine));
   }
 }
 

@@ -5,7 +5,6 @@ namespace recaption {
 namespace {
 
 constexpr int kPanelWidth = kTileVectors * kLanes;
-constexpr int kCacheLine = 64;
 constexpr int64_t kMaxBlockTiles = 32;
 constexpr int64_t kFetchDistance = 2048;
 // Whether a full tile takes so long over its weights that it can fetch as many as it uses.

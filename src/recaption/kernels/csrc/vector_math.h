@@ -4,6 +4,7 @@
 namespace recaption {
 namespace {
 
+constexpr int kCacheLine = 64;
 constexpr float kLog2E = 1.44269504f;
 // Adding it leaves a float's nearest integer (ties to even) in the low bits.
 constexpr float kRounder = 12582912.0f;
@@ -32,10 +33,8 @@ struct Peak {
 // What to multiply by so that `peak` becomes `limit`. Values too small to invert become zeros.
 INLINE float stretch(float peak, float limit) { return peak > 1e-30f ? limit / peak : 0.0f; }
 
-// 2^x, to a relative error of 3e-7. x is clamped to +-64, which keeps slow denormals out of what follows.
-INLINE Floats power_of_two(Floats x) {
-  const Ints magnitude = (Ints)x & 0x7fffffff;
-  x = (Floats)(((Ints)x ^ magnitude) | smaller(magnitude, (Ints)splat(64.0f)));
+// 2^x for x within +-64, to a relative error of 3e-7.
+INLINE Floats power_of_two_in_range(Floats x) {
   const Floats shifted = x + kRounder;
   const Floats fraction = x - (shifted - kRounder);
   Floats y = splat(1.3276471e-3f);
@@ -44,7 +43,18 @@ INLINE Floats power_of_two(Floats x) {
   y = multiply_add(y, fraction, splat(2.4022120e-1f));
   y = multiply_add(y, fraction, splat(6.9314694e-1f));
   y = multiply_add(y, fraction, splat(1.0000001f));
-  return y * (Floats)(((Unsigned)shifted + 127) << 23);
+  return (Floats)((Unsigned)y + ((Unsigned)shifted << 23));
+}
+
+// x is clamped to +-64, which keeps slow denormals out of what follows.
+INLINE Floats power_of_two(Floats x) {
+  const Ints magnitude = (Ints)x & 0x7fffffff;
+  return power_of_two_in_range((Floats)(((Ints)x ^ magnitude) | smaller(magnitude, (Ints)splat(64.0f))));
+}
+
+// The same for x <= 0, whose bits grow with its magnitude.
+INLINE Floats power_of_two_up_to_one(Floats x) {
+  return power_of_two_in_range((Floats)smaller((Unsigned)x, (Unsigned)splat(-64.0f)));
 }
 
 INLINE Floats silu(Floats x) { return x / (1.0f + power_of_two(x * -kLog2E)); }
