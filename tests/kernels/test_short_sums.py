@@ -1,4 +1,4 @@
-"""AVX2 sums byte products in 16 bits while a bound allows it. These inputs sit on both sides of each bound."""
+"""AVX2 sums byte products in 16 bits while a bound allows it. These inputs straddle each bound."""
 
 import pytest
 import torch
@@ -62,7 +62,8 @@ def test_the_last_step_of_the_deepest_matrix_can_spill(check):
 def test_a_matrix_packed_for_other_kernels_is_refused():
     portable, avx2 = _native.Kernels("portable", 1), _native.Kernels("avx2", 1)
     panels, scales = torch.zeros(1, 64 * portable.panel_width).char(), torch.ones(portable.panel_width)
-    matrix = portable.packed(_native.Format.INT8, panels.numpy(), 64, 64, scales.numpy(), None, None)
-    rows = [tensor.numpy() for tensor in choose_backend("cpu", "avx2", 1).quantize(torch.ones(1, 64))]
+    matrix = portable.packed(
+        _native.Format.INT8, panels.numpy(), 64, 8, False, 64, scales.numpy(), None, None
+    )
     with pytest.raises(ValueError, match="packed for other kernels"):
-        avx2.matmul(*rows, matrix, _native.Epilogue.STORE, torch.ones(1, 8).numpy())
+        avx2.matmul(matrix, avx2.quantize(torch.ones(1, 64), None, 0, True, None, 0))

@@ -2,17 +2,13 @@ import enum
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 _Floats = NDArray[np.float32]
 _Codes = NDArray[np.int8]
 _Ints = NDArray[np.int32]
 
 def supported() -> list[str]: ...
-
-class Epilogue(enum.Enum):
-    STORE = 0
-    ADD = 1
-    GATE = 2
 
 class Batch:
     def __init__(self, positions: _Ints, sequences: _Ints, page_table: _Ints, /) -> None: ...
@@ -48,33 +44,27 @@ class Kernels:
     def read_bandwidth(self, buffer: NDArray[np.uint8]) -> float: ...
     def quantize(
         self,
-        input: _Floats,
-        gain: _Floats | None,
+        x: Tensor,
+        gain: Tensor | None,
         epsilon: float,
         rotated: bool,
-        order: _Ints | None,
-        codes: _Codes,
-        scales: _Floats,
-        sums: _Ints,
-    ) -> None: ...
+        order: Tensor | None,
+        group_size: int,
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
     def packed(
         self,
         format: Format,
         panels: _Codes,
         depth: int,
+        columns: int,
+        gated: bool,
         group_size: int,
         scales: _Floats | None,
         offsets: _Floats | None,
         bias: _Floats | None,
     ) -> PackedMatrix: ...
     def matmul(
-        self,
-        codes: _Codes,
-        scales: _Floats,
-        sums: _Ints,
-        matrix: PackedMatrix,
-        epilogue: Epilogue,
-        output: _Floats,
-    ) -> None: ...
-    def write_kv(self, layer: CacheLayer, qkv: _Floats, batch: Batch) -> None: ...
-    def attend(self, layer: CacheLayer, qkv: _Floats, batch: Batch, output: _Floats) -> None: ...
+        self, matrix: PackedMatrix, rows: tuple[Tensor, Tensor, Tensor], add_to: Tensor | None = None
+    ) -> Tensor: ...
+    def write_kv(self, layer: CacheLayer, qkv: Tensor, batch: Batch, /) -> None: ...
+    def attend(self, layer: CacheLayer, qkv: Tensor, batch: Batch, /) -> Tensor: ...

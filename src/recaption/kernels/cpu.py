@@ -1,5 +1,7 @@
 """The native CPU back end: hands tensors to the C++ kernels."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -8,7 +10,6 @@ from torch import Tensor
 from recaption.kernels import _native
 from recaption.kernels.backend import (
     ROTATED_ROWS,
-    ROTATION,
     AttentionLayer,
     Batch,
     CacheShape,
@@ -58,38 +59,12 @@ class CpuBackend:
         return torch.from_numpy(table.numpy()[rows.numpy()].astype(np.float32, copy=False))
 
     def quantize(self, x: Tensor, norm: RmsNorm | None = None, form: RowFormat = ROTATED_ROWS) -> Int8Rows:
-        rows, width = x.shape
-        depth = width + -width % ROTATION
-        groups = rows, depth // (form.group_size or depth)
-        codes, scales, sums = (
-            np.empty((rows, depth), np.int8),
-            np.empty(groups, np.float32),
-            np.empty(groups, np.int32),
-        )
-        gain, epsilon = (norm.gain.numpy(), norm.epsilon) if norm else (None, 0.0)
-        order = None if form.order is None else form.order.numpy()
-        self._kernels.quantize(x.numpy(), gain, epsilon, form.rotated, order, codes, scales, sums)
-        return Int8Rows(torch.from_numpy(codes), torch.from_numpy(scales), torch.from_numpy(sums))
+        gain, epsilon = norm or (None, 0.0)
+        rotated, group_size, order = form
+        return Int8Rows(*self._kernels.quantize(x, gain, epsilon, rotated, order, group_size or 0))
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None, gated: bool = False) -> Int8Matmul:
-        kernels, packed = self._kernels, pack_panels(self._kernels, self._arena, matrix, bias, gated)
-        columns = len(matrix.codes) // (2 if gated else 1)
-        unless_added = _native.Epilogue.GATE if gated else _native.Epilogue.STORE
-
-        def matmul(rows: Int8Rows, add_to: Tensor | None = None) -> Tensor:
-            if add_to is None:
-                output, epilogue = (
-                    torch.empty(rows.codes.shape[0], columns, dtype=torch.float32),
-                    unless_added,
-                )
-            else:
-                output, epilogue = add_to, _native.Epilogue.ADD
-            kernels.matmul(
-                rows.codes.numpy(), rows.scales.numpy(), rows.sums.numpy(), packed, epilogue, output.numpy()
-            )
-            return output
-
-        return matmul
+        return partial(self._kernels.matmul, pack_panels(self._kernels, self._arena, matrix, bias, gated))
 
     def quantized_cache(self, shape: CacheShape, pages: int, rotary: Tensor, bits: int) -> KVCache:
         return _QuantizedCache(self._kernels, shape, pages, rotary, bits)
@@ -112,17 +87,10 @@ class _QuantizedCache:
         self._checked: tuple[Batch, _native.Batch] | None = None
 
     def write(self, layer: AttentionLayer, qkv: Tensor, batch: Batch) -> None:
-        self._kernels.write_kv(self._native_layer(layer), qkv.numpy(), self._native_batch(batch))
+        self._kernels.write_kv(self._native_layer(layer), qkv, self._native_batch(batch))
 
     def attend(self, layer: AttentionLayer, qkv: Tensor, batch: Batch) -> Tensor:
-        rows, width = qkv.shape
-        output = torch.empty(
-            rows, width - 2 * self._shape.kv_heads * self._shape.head_size, dtype=torch.float32
-        )
-        self._kernels.attend(
-            self._native_layer(layer), qkv.numpy(), self._native_batch(batch), output.numpy()
-        )
-        return output
+        return self._kernels.attend(self._native_layer(layer), qkv, self._native_batch(batch))
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]

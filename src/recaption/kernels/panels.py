@@ -14,7 +14,8 @@ from recaption.kernels.memory import Arena
 def pack_panels(
     kernels: _native.Kernels, arena: Arena, matrix: Matrix, bias: Tensor | None, gated: bool
 ) -> _native.PackedMatrix:
-    channels = _panel_channels(len(matrix.codes), kernels.panel_width, parts=2 if gated else 1)
+    (rows, depth), parts = matrix.codes.shape, 2 if gated else 1
+    channels = _panel_channels(rows, kernels.panel_width, parts)
     kind, group_size, lanes = _lanes(kernels, matrix)
     panels = arena.take(channels.size * lanes[0].nbytes).reshape(len(channels), -1)
     for panel, its_channels in zip(panels, channels, strict=True):
@@ -27,7 +28,7 @@ def pack_panels(
     by_channel = (
         None if tensor is None else tensor.numpy()[channels.ravel()] for tensor in (scales, offsets, bias)
     )
-    return kernels.packed(kind, panels.view(np.int8), matrix.codes.shape[1], group_size, *by_channel)
+    return kernels.packed(kind, panels.view(np.int8), depth, rows // parts, gated, group_size, *by_channel)
 
 
 def _panel_channels(rows: int, panel_width: int, parts: int) -> NDArray[np.intp]:

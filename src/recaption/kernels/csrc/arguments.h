@@ -10,8 +10,7 @@
 #include <vector>
 
 #include "kernels.h"
-
-namespace nb = nanobind;
+#include "tensors.h"
 
 namespace recaption {
 namespace {
@@ -92,15 +91,15 @@ struct CacheLayer {
     job.head_stride = pages.stride(1);
   }
 
-  Attention with_rows(Array<const float, 2> qkv, const Batch& batch) const {
+  Attention with_rows(const Tensor<const float, 2>& qkv, const Batch& batch) const {
     Attention full = job;
-    full.query_heads = qkv.shape(1) / job.head_size - 2 * job.kv_heads;
-    require(qkv.shape(1) % job.head_size == 0 && full.query_heads > 0 && full.query_heads % job.kv_heads == 0,
+    full.query_heads = qkv.shape[1] / job.head_size - 2 * job.kv_heads;
+    require(qkv.shape[1] % job.head_size == 0 && full.query_heads > 0 && full.query_heads % job.kv_heads == 0,
             "qkv does not divide into heads");
-    require(qkv.shape(0) == batch.positions.size(), "qkv and the batch differ in rows");
+    require(qkv.shape[0] == int64_t(batch.positions.size()), "qkv and the batch differ in rows");
     require(batch.longest <= int64_t(rotary.shape(0)), "a position is outside the rotary table");
     require(batch.pages_needed <= int64_t(pages.shape(0)), "a page number is outside the cache");
-    full.qkv = qkv.data();
+    full.qkv = qkv.data;
     full.positions = batch.positions.data();
     full.sequences = batch.sequences.data();
     full.page_table = batch.page_table.data();
@@ -120,8 +119,14 @@ struct CacheLayer {
 // A matrix packed for one kernel set, checked once. It keeps its arrays alive, and they must not change.
 struct PackedMatrix {
   PackedMatrix(const KernelSet& its_set, Format format, Array<const int8_t, 2> its_panels, size_t its_depth,
-               size_t group_size, OptionalFloats scales, OptionalFloats offsets, OptionalFloats bias)
-      : set(its_set), depth(its_depth), panels(its_panels), constants{scales, offsets, bias} {
+               size_t its_columns, bool is_gated, size_t group_size, OptionalFloats scales,
+               OptionalFloats offsets, OptionalFloats bias)
+      : set(its_set),
+        depth(its_depth),
+        columns(its_columns),
+        gated(is_gated),
+        panels(its_panels),
+        constants{scales, offsets, bias} {
     require(depth > 0 && depth % kRotation == 0 && depth < kMaxDepth, "the depth is not supported");
     require(group_size > 0 && group_size % 32 == 0, "the group size must be a multiple of 32");
     const size_t level_bytes = (depth + group_size - 1) / group_size * (format == Format::kInt4 ? 4 : 8);
@@ -130,6 +135,7 @@ struct PackedMatrix {
     require(format == Format::kFloatGroups || scales, "integer weights need scales");
     const size_t channels = panels.shape(0) * set.panel_width;
     const char* problem = "channel counts differ";
+    require(columns <= channels && channels - columns * (gated ? 2 : 1) < size_t(set.panel_width), problem);
     weights = {format,
                panels.data(),
                int64_t(panels.shape(0)),
@@ -158,7 +164,8 @@ struct PackedMatrix {
   }
 
   const KernelSet& set;
-  size_t depth;
+  size_t depth, columns;
+  bool gated;
   Array<const int8_t, 2> panels;
   OptionalFloats constants[3];
   std::unique_ptr<int32_t[]> norm_limits;

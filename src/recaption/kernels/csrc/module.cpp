@@ -29,52 +29,74 @@ class Kernels {
  public:
   Kernels(const std::string& name, int threads) : set(find_kernel_set(name)), pool_(std::max(threads, 1)) {}
 
-  void quantize(Array<const float, 2> input, OptionalFloats gain, float epsilon, bool rotated,
-                std::optional<Indices> order, Array<int8_t, 2> codes, Array<float, 2> scales,
-                Array<int32_t, 2> sums) {
-    const size_t rows = input.shape(0), width = input.shape(1), groups = scales.shape(1);
-    const size_t depth = (width + kRotation - 1) / kRotation * kRotation;
-    require(codes.shape(0) == rows && codes.shape(1) == depth && scales.shape(0) == rows &&
-                sums.size() == scales.size() && groups > 0 && depth % (32 * groups) == 0,
-            "the outputs do not match the input");
-    const auto inside = [=](int32_t column) { return size_t(column) < width; };
-    require(!order || (!rotated && order->size() == width &&
-                       std::all_of(order->data(), order->data() + width, inside)),
-            "an order must hold columns of an unrotated input");
-    run(set.quantize, {input.data(), floats_or_null(gain, width, "the gain and the input differ in width"),
-                       order ? order->data() : nullptr, epsilon, rotated, int64_t(rows), int64_t(width),
-                       int64_t(depth), int64_t(groups), codes.data(), scales.data(), sums.data()});
+  // A `group_size` of 0 makes one group a row.
+  nb::tuple quantize(nb::handle x, nb::handle gain_or_none, float epsilon, bool rotated,
+                     nb::handle order_or_none, int64_t group_size) {
+    const auto input = torch_.view<const float, 2>(x, "the input");
+    const int64_t rows = input.shape[0], width = input.shape[1];
+    const int64_t depth = (width + kRotation - 1) / kRotation * kRotation;
+    if (group_size == 0) group_size = depth;
+    require(group_size > 0 && group_size % 32 == 0 && depth > 0 && depth % group_size == 0,
+            "the groups do not divide the input");
+    Tensor<const float, 1> gain;
+    if (!gain_or_none.is_none()) {
+      gain = torch_.view<const float, 1>(gain_or_none, "the gain");
+      require(gain.shape[0] == width, "the gain and the input differ in width");
+    }
+    Tensor<const int32_t, 1> order;
+    if (!order_or_none.is_none()) {
+      order = torch_.view<const int32_t, 1>(order_or_none, "the order");
+      const auto inside = [=](int32_t column) { return column >= 0 && column < width; };
+      require(!rotated && order.shape[0] == width && std::all_of(order.data, order.data + width, inside),
+              "an order must hold columns of an unrotated input");
+    }
+    const int64_t groups = depth / group_size;
+    const auto codes = torch_.empty<int8_t>(rows, depth);
+    const auto scales = torch_.empty<float>(rows, groups);
+    const auto sums = torch_.empty<int32_t>(rows, groups);
+    run(set.quantize, {input.data, gain.data, order.data, epsilon, rotated, rows, width, depth, groups,
+                       codes.data, scales.data, sums.data});
+    return nb::make_tuple(codes.owner, scales.owner, sums.owner);
   }
 
-  PackedMatrix packed(Format format, Array<const int8_t, 2> panels, size_t depth, size_t group_size,
-                      OptionalFloats scales, OptionalFloats offsets, OptionalFloats bias) const {
-    return {set, format, panels, depth, group_size, scales, offsets, bias};
+  PackedMatrix packed(Format format, Array<const int8_t, 2> panels, size_t depth, size_t columns, bool gated,
+                      size_t group_size, OptionalFloats scales, OptionalFloats offsets,
+                      OptionalFloats bias) const {
+    return {set, format, panels, depth, columns, gated, group_size, scales, offsets, bias};
   }
 
-  void matmul(Array<const int8_t, 2> codes, Array<const float, 2> scales, Array<const int32_t, 2> sums,
-              const PackedMatrix& matrix, Epilogue epilogue, Array<float, 2> output) {
-    const size_t rows = codes.shape(0), depth = codes.shape(1), groups = scales.shape(1),
-                 columns = output.shape(1);
-    const size_t panel_columns = epilogue == Epilogue::kGate ? set.panel_width / 2 : set.panel_width;
+  nb::object matmul(const PackedMatrix& matrix, nb::tuple int8_rows, nb::handle add_to) {
+    require(int8_rows.size() == 3, "rows are codes, scales and sums");
+    const auto codes = torch_.view<const int8_t, 2>(int8_rows[0], "the codes");
+    const auto scales = torch_.view<const float, 2>(int8_rows[1], "the scales");
+    const auto sums = torch_.view<const int32_t, 2>(int8_rows[2], "the sums");
+    const int64_t rows = codes.shape[0], depth = codes.shape[1], groups = scales.shape[1],
+                  columns = matrix.columns;
     matrix.check_rows(set, depth, groups);
-    require(scales.shape(0) == rows && sums.size() == scales.size() && output.shape(0) == rows,
+    const bool added = !add_to.is_none();
+    require(!added || !matrix.gated, "a gated product cannot be added");
+    const auto output = added ? torch_.view<float, 2>(add_to, "add_to") : torch_.empty<float>(rows, columns);
+    require(scales.shape[0] == rows && sums.shape[0] == rows && sums.shape[1] == groups &&
+                output.shape[0] == rows,
             "row counts differ");
-    require((columns + panel_columns - 1) / panel_columns == matrix.panels.shape(0), "channel counts differ");
-    run(set.matmul, {codes.data(), scales.data(), sums.data(), int64_t(rows), int64_t(depth), int64_t(groups),
-                     int64_t(columns), matrix.weights, epilogue, output.data()});
+    require(output.shape[1] == columns, "channel counts differ");
+    const Epilogue epilogue = added ? Epilogue::kAdd : matrix.gated ? Epilogue::kGate : Epilogue::kStore;
+    run(set.matmul, {codes.data, scales.data, sums.data, rows, depth, groups, columns, matrix.weights,
+                     epilogue, output.data});
+    return output.owner;
   }
 
-  void write_kv(const CacheLayer& layer, Array<const float, 2> qkv, const Batch& batch) {
-    run(set.write_kv, layer.with_rows(qkv, batch));
+  void write_kv(const CacheLayer& layer, nb::handle qkv, const Batch& batch) {
+    run(set.write_kv, layer.with_rows(torch_.view<const float, 2>(qkv, "qkv"), batch));
   }
 
-  void attend(const CacheLayer& layer, Array<const float, 2> qkv, const Batch& batch,
-              Array<float, 2> output) {
-    Attention job = layer.with_rows(qkv, batch);
-    require(output.shape(0) == qkv.shape(0) && output.shape(1) == size_t(job.query_heads * job.head_size),
-            "the output does not match the queries");
-    job.output = output.data();
+  nb::object attend(const CacheLayer& layer, nb::handle qkv, const Batch& batch) {
+    const auto input = torch_.view<const float, 2>(qkv, "qkv");
+    Attention job = layer.with_rows(input, batch);
+    const auto output = torch_.empty<float>(input.shape[0], int64_t{job.query_heads} * job.head_size);
+    job.output = output.data;
     run(set.attend, job);
+    return output.owner;
   }
 
   double int8_ceiling() {
@@ -111,6 +133,7 @@ class Kernels {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
+  const Torch torch_;
   ThreadPool pool_;
   std::mutex one_caller_;
 };
@@ -128,10 +151,6 @@ NB_MODULE(_native, module) {
   using namespace recaption;
   nb::set_leak_warnings(false);  // An engine may well be alive when its program ends.
   module.def("supported", supported);
-  nb::enum_<Epilogue>(module, "Epilogue")
-      .value("STORE", Epilogue::kStore)
-      .value("ADD", Epilogue::kAdd)
-      .value("GATE", Epilogue::kGate);
   nb::class_<Batch>(module, "Batch").def(nb::init<Indices, Indices, Array<const int32_t, 2>>());
   nb::enum_<Format>(module, "Format")
       .value("INT8", Format::kInt8)
@@ -143,7 +162,6 @@ NB_MODULE(_native, module) {
                     OptionalFloats, OptionalFloats>(),
            "pages"_a.noconvert(), "rotary"_a, "bits"_a, "window"_a, "epsilon"_a, "query_gain"_a.none(),
            "key_gain"_a.none(), "key_centre"_a.none(), "key_smoothing"_a.none());
-  // Outputs are noconvert: a converted copy would take the results and be thrown away.
   nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("panel_width", [](const Kernels& self) { return self.set.panel_width; })
@@ -152,12 +170,11 @@ NB_MODULE(_native, module) {
       .def_ro("native_seconds", &Kernels::native_seconds)
       .def("int8_ceiling", &Kernels::int8_ceiling)
       .def("read_bandwidth", &Kernels::read_bandwidth, "buffer"_a.noconvert())
-      .def("quantize", &Kernels::quantize, "input"_a, "gain"_a.none(), "epsilon"_a, "rotated"_a,
-           "order"_a.none(), "codes"_a.noconvert(), "scales"_a.noconvert(), "sums"_a.noconvert())
-      .def("packed", &Kernels::packed, "format"_a, "panels"_a, "depth"_a, "group_size"_a, "scales"_a.none(),
-           "offsets"_a.none(), "bias"_a.none())
-      .def("matmul", &Kernels::matmul, "codes"_a, "scales"_a, "sums"_a, "matrix"_a, "epilogue"_a,
-           "output"_a.noconvert())
-      .def("write_kv", &Kernels::write_kv, "layer"_a, "qkv"_a, "batch"_a)
-      .def("attend", &Kernels::attend, "layer"_a, "qkv"_a, "batch"_a, "output"_a.noconvert());
+      .def("quantize", &Kernels::quantize, "x"_a, "gain"_a.none(), "epsilon"_a, "rotated"_a, "order"_a.none(),
+           "group_size"_a)
+      .def("packed", &Kernels::packed, "format"_a, "panels"_a, "depth"_a, "columns"_a, "gated"_a,
+           "group_size"_a, "scales"_a.none(), "offsets"_a.none(), "bias"_a.none())
+      .def("matmul", &Kernels::matmul, "matrix"_a, "rows"_a, "add_to"_a = nb::none())
+      .def("write_kv", &Kernels::write_kv)
+      .def("attend", &Kernels::attend);
 }
