@@ -20,6 +20,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from unittest import mock
 
+from peers.recaption_arm import counters
 from peers.workloads import read_captions
 
 from recaption import EngineArgs, Rewriter, SamplingParams, cli
@@ -32,7 +33,7 @@ Requests = list[tuple[str, int]]  # Each prompt, and the number of tokens that w
 
 
 class Timed(LocalGenerator):
-    """A loaded engine with the instruction cached, and a clock for its native code."""
+    """A loaded engine with the instruction cached, and a clock of its own."""
 
     def __init__(self, args: EngineArgs, warm_up: str) -> None:
         super().__init__(args)
@@ -40,11 +41,14 @@ class Timed(LocalGenerator):
         self.engine.add_request("warm-up", prompt, SamplingParams(temperature=0, max_tokens=8))
         while self.engine.has_unfinished_requests():
             self.engine.step()
-        self.seconds, self._native_before = 0.0, self.engine.backend.native_seconds
+        self.seconds, self._before = 0.0, counters(self.engine)
 
-    @property
-    def outside_native(self) -> float:
-        return 1 - (self.engine.backend.native_seconds - self._native_before) / self.seconds
+    def figures(self) -> dict[str, float]:
+        """The counts show whether both sides did the same work."""
+        figures = {name: total - self._before[name] for name, total in counters(self.engine).items()}
+        if "native_seconds" in figures:
+            figures["outside_native"] = 1 - figures["native_seconds"] / self.seconds
+        return {"seconds": self.seconds} | figures
 
 
 class Bare(Timed):
@@ -116,6 +120,8 @@ def measure(
     ]
     flags = ["--model", args.model, *flags]
     requests = Worker(args, warm_up).rewrite(shards, flags)
+    if not requests:
+        raise SystemExit("no caption reached the model")
     bare, worker = Bare(args, warm_up), Worker(args, warm_up)
     bare.start(requests)
     if Counter(worker.rewrite(shards, flags, bare)) != Counter(requests):
@@ -128,8 +134,8 @@ def measure(
         "shards": shard_count,
         "requests": len(requests),
         "new_tokens": sum(length for _, length in requests),
-        "worker": {"seconds": worker.seconds, "outside_native": worker.outside_native},
-        "bare": {"seconds": bare.seconds, "outside_native": bare.outside_native},
+        "worker": worker.figures(),
+        "bare": bare.figures(),
         "worker_share_of_bare_rate": bare.seconds / worker.seconds,
     }
 

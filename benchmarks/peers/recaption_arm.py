@@ -1,5 +1,7 @@
 """Our own engine as an arm."""
 
+from dataclasses import asdict
+
 from recaption import EngineArgs, LLMEngine, SamplingParams, __version__
 
 from .arm import Answer, Arm, Json, serve
@@ -17,6 +19,13 @@ def generate(engine: LLMEngine, prompts: list[str], max_tokens: int, exact: bool
     return [Answer(ended[i]["text"], len(each), len(ended[i]["token_ids"])) for i, each in enumerate(tokens)]
 
 
+def counters(engine: LLMEngine) -> dict[str, float]:
+    totals = asdict(engine.scheduler.counters)
+    if hasattr(engine.backend, "native_seconds"):  # Only the CPU back end has it.
+        totals["native_seconds"] = engine.backend.native_seconds
+    return totals
+
+
 class Recaption(Arm):
     def __init__(self, spec: Json) -> None:
         fields = {"model": spec["model"], "threads": spec["threads"]} | spec["settings"]
@@ -30,8 +39,7 @@ class Recaption(Arm):
         return generate(self._engine, prompts, max_tokens, exact)
 
     def counters(self) -> dict[str, float]:
-        native = getattr(self._engine.backend, "native_seconds", None)  # Only the CPU back end has it.
-        return {} if native is None else {"native_seconds": native}
+        return counters(self._engine)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Finds a peer's fastest settings, changing one at a time, and remembers them."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from .arm import Json
@@ -31,6 +32,11 @@ def try_settings(engine: Engine, workload: Workload, threads: int) -> tuple[Run 
     return best, runs
 
 
+def _chip(machine: Json) -> str:
+    """Without the count of cores, which a trial on one thread may have been held to."""
+    return re.sub(r", \d+ cores?$", "", machine["hardware"]["cpu"])
+
+
 @dataclass
 class Trials:
     records: Records
@@ -38,10 +44,9 @@ class Trials:
     threads: int
 
     def find(self, engine: Engine, model: str, workload: str) -> Json | None:
-        wanted = (self.machine["hardware"]["cpu"], engine.name, model, workload)
+        wanted = (_chip(self.machine), engine.name, model, workload)
         for trial in reversed(self.records.all):
-            chip = trial["machine"]["hardware"]["cpu"]
-            if (chip, trial["engine"], trial["model"], trial["workload"]) == wanted:
+            if (_chip(trial["machine"]), trial["engine"], trial["model"], trial["workload"]) == wanted:
                 return trial
         return None
 

@@ -4,6 +4,7 @@ from benchmarks.peers.measure import fault_in
 from benchmarks.peers.recaption_arm import Recaption
 from benchmarks.peers.workloads import Workloads
 from recaption import EngineArgs
+from tests.tiny import save_tiny_model
 
 
 def test_our_arm_does_the_workload(tiny_model, captions):
@@ -15,12 +16,14 @@ def test_our_arm_does_the_workload(tiny_model, captions):
     assert arm.about()["weights"] == "w8a8kv8"
 
 
-def test_the_bare_engine_repeats_the_workers_retries(tiny_model, monkeypatch):
+def test_the_bare_engine_repeats_the_workers_retries(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     import worker_rate
 
+    save_tiny_model(tmp_path, max_position_embeddings=2048)  # For distill's instruction, at a byte a token.
     captions = [f"A red boat lies at pier {number}." for number in range(3)]
     flags = ["--max-new-tokens", "3", "--max-attempts", "2"]
-    result = worker_rate.measure(EngineArgs(str(tiny_model), threads=1), captions, 2, flags)
+    result = worker_rate.measure(EngineArgs(str(tmp_path), threads=1), captions, 2, flags)
     assert (result["captions"], result["requests"]) == (2, 4)  # A random model's answers are all rejected.
+    assert result["worker"]["computed_tokens"] > 0
     assert all(0 < result[side]["outside_native"] < 1 for side in ("worker", "bare"))

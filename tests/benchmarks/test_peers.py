@@ -64,9 +64,11 @@ def test_a_trial_is_remembered_by_chip_and_model(peers, tiny_model, tmp_path, ca
     assert not holds_a_trial()
     assert not holds_a_trial("--models", other, "--settings-from", tiny_model)
     assert holds_a_trial("--models", other)
-    monkeypatch.setattr("recaption.bench.machine.chip_name", lambda: "another chip")
+    monkeypatch.setattr("recaption.bench.machine.chip_name", lambda: "another chip, 1 core")
     assert holds_a_trial()
-    assert len(json.loads((tmp_path / "out.json").read_text())) == 5
+    monkeypatch.setattr("recaption.bench.machine.chip_name", lambda: "another chip, 16 cores")
+    assert not holds_a_trial()
+    assert len(json.loads((tmp_path / "out.json").read_text())) == 6
 
 
 def test_a_stopped_peer_gives_a_bound_and_a_missing_one_its_cause(peers, fake, tmp_path, capsys, monkeypatch):
