@@ -4,8 +4,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from recaption.bench import output
+from recaption.bench import output, terminal
 from recaption.bench.charts import Bar, Series, bar_chart, line_chart, ratio_chart
+from recaption.bench.report import Report, Section, Table
 from tests.bench.rig import Scripted
 from tests.bench.test_ab import reported
 from tests.server.test_page import browser  # noqa: F401
@@ -31,10 +32,20 @@ def test_captions_and_names_stay_text(browser, tmp_path, capsys):  # noqa: F811
     assert page.locator("article").first.locator("dd").last.text_content() == f"{HOSTILE}\\ud800"
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
-    output.show(report)
+    terminal.show(report)
     shown = capsys.readouterr().out
     assert "[/bold] \\x1b[2J" in shown
     assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("width", [50, 80, 200])
+def test_a_narrow_terminal_breaks_no_figure(capsys, width):
+    figures = [f"{n}0,000 to {n}9,999" for n in range(1, 10)]
+    table = Table(["Batch", *["Output tokens a second"] * 9], [["64", *figures]])
+    terminal.show(Report("", {"hardware": {"cpu": ""}}, [], [Section("", table=table)]), width)
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= width
+    assert all(any(line.startswith("64") and each in line for line in lines) for each in figures)
 
 
 def widths(chart):

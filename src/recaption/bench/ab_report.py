@@ -38,7 +38,7 @@ def make_report(comparison: Comparison, data_path: str, max_kl: float | None) ->
         "reference": reference and _about(reference) | {"failures": yardstick and asdict(yardstick)},
     }
     sections = [_arms(comparison), *(ab_sections.sections(results, yardstick, max_kl) if results else ())]
-    findings = [*broken, *(_finding(each, results[0]) for each in results[1:]), *gate]
+    findings = [*broken, *(_finding(each, results[0]) for each in results[1:]), *_closeness(results), *gate]
     title = f"{len(comparison.entrants)} arms on the {experiment.recipe.name} recipe"
     return Report(title, data, findings, sections, list(_notes(comparison, results))), passed
 
@@ -71,6 +71,14 @@ def _finding(result: ArmResult, baseline: ArmResult) -> Marked:
     return Marked(
         f"{result.name} against {baseline.name}: {ratio.verdict}, at {text}.", ab_sections.tone(ratio)
     )
+
+
+def _closeness(results: Sequence[ArmResult]) -> Iterator[Marked]:
+    for name, its in ((each.name, each.fidelity) for each in results if each.fidelity):
+        kl = f"KL {its.kl.value:.3g}, and " if its.kl else ""
+        yield Marked(
+            f"{name} against the reference: {kl}{its.identical_captions.value:.0%} identical captions."
+        )
 
 
 def _gate(result: ArmResult, max_kl: float) -> Marked:

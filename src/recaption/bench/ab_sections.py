@@ -71,7 +71,7 @@ def _speed(results: Sequence[ArmResult]) -> Section:
         f"{intervals.MARGIN - 1:.0%} from the baseline. Prefill counts the tokens that were computed, and "
         "not hits in the prefix cache."
     )
-    return Section("Speed", note, Table(["Measure", "Arm", "Rate", "Ratio", "Verdict"], rows, 2), charts)
+    return Section("Speed", note, Table(["Measure", "Arm", "Rate", "Ratio", "Verdict"], rows, 2, 2), charts)
 
 
 def _by_arm(results: Sequence[ArmResult], lines: dict[str, Callable[[ArmResult], Cell]]) -> Table:

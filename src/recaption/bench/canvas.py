@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 WIDTH, MARGIN = 720, 20
-CHARACTER = 7.2
+CHARACTER = 7.7
 """A generous width of one character of a label."""
 
 # Each shape also carries its colour's name as a class, through which a page gives it a dark theme.

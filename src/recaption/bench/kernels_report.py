@@ -141,7 +141,7 @@ def _gemm_table(survey: Survey, records: Sequence[Gemm], with_shapes: bool) -> T
         "GB/s",
         "Of memory",
     ]
-    return Table([*header, *(f"Against {peer}" for peer in peers)], rows, 1 + with_shapes)
+    return Table([*header, *(f"Against {peer}" for peer in peers)], rows, 1 + with_shapes, 2 + with_shapes)
 
 
 def _others_table(survey: Survey) -> Table:
@@ -152,7 +152,7 @@ def _others_table(survey: Survey) -> Table:
         row.append(f"{compute / survey.ceilings.int8.best:.0%}" if compute else NOTHING)
         traffic = each.bytes / each.seconds
         rows.append([*row, figure(traffic, _GIGA), f"{traffic / survey.ceilings.memory.best:.0%}"])
-    return Table(["Kernel", "Case", "Microseconds", "GOP/s", "Of int8", "GB/s", "Of memory"], rows, 2)
+    return Table(["Kernel", "Case", "Microseconds", "GOP/s", "Of int8", "GB/s", "Of memory"], rows, 2, 2)
 
 
 def _charts(survey: Survey, sums: Sequence[Gemm]) -> list[str]:

@@ -1,23 +1,19 @@
-"""A report in the terminal, as JSON and as one HTML file."""
+"""A report as JSON, and as one HTML file."""
 
 import json
 import os
-import sys
 import tempfile
 from datetime import datetime
 from importlib import resources
 from pathlib import Path
 
-from recaption.bench.canvas import printable
-from recaption.bench.report import Cell, Marked, Report, Table
+from recaption.bench.report import Report
 from recaption.errors import InputError
 from recaption.shards import disk
 
 DEFAULT_FOLDER = "bench-reports"
 JSON_VERSION = 1
 _SUFFIXES = (".json", ".html")
-_STYLES = {"": "", "win": "green", "loss": "red"}
-_UNFOLDED_WIDTH = 400
 
 
 def report_paths(command: str, wanted: str | None) -> list[Path]:
@@ -56,35 +52,3 @@ def page(report: Report, date: str) -> str:
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(template).render(report=report, date=date)
-
-
-def show(report: Report) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table as Grid
-    from rich.text import Text
-
-    def text(cell: Cell, style: str = "") -> Text:
-        return Text(printable(str(cell)), _STYLES[cell.tone] if isinstance(cell, Marked) else style)
-
-    def grid(table: Table) -> Grid:
-        result = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for index, name in enumerate(table.header):
-            result.add_column(
-                text(name), justify="right" if index >= table.text_columns else "left", overflow="fold"
-            )
-        for row in table.rows:
-            result.add_row(*map(text, row))
-        return result
-
-    console = Console(width=None if sys.stdout and sys.stdout.isatty() else _UNFOLDED_WIDTH)
-    hardware = report.data["hardware"]
-    console.print(
-        text(f"{report.title}, on {hardware.get('gpu') or hardware['cpu']}", "bold"), soft_wrap=True
-    )
-    for section in report.sections:
-        if section.table and section.in_terminal:
-            console.print("", text(section.title, "bold"), grid(section.table), sep="\n")
-    console.print()
-    for line in (*report.findings, *(Marked(f"Note: {note}") for note in report.notes)):
-        console.print(text(line), soft_wrap=True)

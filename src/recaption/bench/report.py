@@ -30,6 +30,8 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     text_columns: int = 1
     """How many columns are words. The rest are figures."""
+    key_columns: int = 1
+    """How many say which row it is."""
 
 
 @dataclass(frozen=True)

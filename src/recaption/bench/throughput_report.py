@@ -101,7 +101,7 @@ def _table(measured: _Measured) -> Table:
         ]
         for point, its in measured
     ]
-    return Table(header, rows, text_columns=0)
+    return Table(header, rows, text_columns=0, key_columns=3)
 
 
 def _charts(measured: _Measured) -> list[str]:

@@ -35,8 +35,10 @@ def ascending(lists: list[list[int]]) -> list[int]:
 
 def publish(report: Report, command: str, paths: list[Path]) -> None:
     """A full disk does not lose the table, nor a closed pipe the files."""
+    from recaption.bench import terminal  # Imports rich, which other commands can do without.
+
     try:
         output.save(report, command, paths)
     finally:
-        output.show(report)
+        terminal.show(report)
     logger.info("wrote %s and %s", *paths)
