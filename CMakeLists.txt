@@ -21,15 +21,18 @@ target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wa
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_sources(_native PRIVATE ${CSRC}/isa_avx2.cpp ${CSRC}/isa_avx512_vnni.cpp)
   target_compile_definitions(_native PRIVATE RECAPTION_X86)
-  set_source_files_properties(${CSRC}/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set(AVX2_FLAGS -mavx2 -mfma)
   if(RECAPTION_EMULATE_VNNI)
     target_compile_definitions(_native PRIVATE RECAPTION_EMULATE_VNNI)
-    set(AVX512_FLAGS "-O1;-Wno-psabi")
-    set(AVX_VNNI_FLAGS "-O1;-mavx2;-mfma")
+    # Such a build is for one test run of the two sets, so compile time counts for more than speed.
+    target_compile_options(_native PRIVATE -O0)
+    set(AVX512_FLAGS ${AVX2_FLAGS} -O1 -Wno-psabi)
+    set(AVX_VNNI_FLAGS ${AVX2_FLAGS} -O1)
   else()
-    set(AVX512_FLAGS "-mavx512f;-mavx512bw;-mavx512vl;-mavx512vnni;-mfma")
-    set(AVX_VNNI_FLAGS "-mavx2;-mfma")
+    set(AVX512_FLAGS -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma)
+    set(AVX_VNNI_FLAGS ${AVX2_FLAGS})
   endif()
+  set_source_files_properties(${CSRC}/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "${AVX2_FLAGS}")
   set_source_files_properties(${CSRC}/isa_avx512_vnni.cpp PROPERTIES COMPILE_OPTIONS "${AVX512_FLAGS}")
 
   # The instructions are written out, so it is the assembler that must know them: binutils 2.36 or Clang 12.

@@ -158,25 +158,28 @@ void weigh_stretch(const QueryTile& tile, Query& query, unsigned start, unsigned
 template <int Bits, int Rows, int Vectors>
 INLINE void add_values(QueryTile& tile, int start, int end, int channel) {
   const int size = tile.head_size;
-  Ints sums[Rows][Vectors] = {};
+  constexpr int kHeld = Vectors < kTileVectors ? Vectors : kTileVectors;  // Values in registers at once.
+  Ints sums[Rows][Vectors / kHeld][kHeld] = {};
   for (int first = start; first < end; first += kPageTokens) {
     const int8_t* codes =
         value_codes<Bits>(tile.pages[first / kPageTokens], size) + channel * kPairBytes<Bits>;
     tile.fetcher.fetch(1);
     const int stop = smaller(first + kPageTokens, end) - start;
     ROLLED for (int at = first - start; at < stop; at += 2, codes += size * kPairBytes<Bits>) {
-      Ints values[Vectors];
-      UNROLL for (int v = 0; v < Vectors; v++)
-        values[v] = load_code_pairs<Bits>(codes + v * kLanes * kPairBytes<Bits>);
-      UNROLL for (int r = 0; r < Rows; r++)
-        add_pair_products(sums[r], values, splat(load<int32_t>(tile.queries[r].weights + at)));
+      UNROLL for (int part = 0; part < Vectors / kHeld; part++) {
+        Ints values[kHeld];
+        UNROLL for (int v = 0; v < kHeld; v++)
+          values[v] = load_code_pairs<Bits>(codes + (part * kHeld + v) * kLanes * kPairBytes<Bits>);
+        UNROLL for (int r = 0; r < Rows; r++)
+          add_pair_products(sums[r][part], values, splat(load<int32_t>(tile.queries[r].weights + at)));
+      }
     }
   }
   UNROLL for (int r = 0; r < Rows; r++) {
     const Floats scale = splat(tile.queries[r].weight_scale);
     float* output = tile.queries[r].output + channel;
     UNROLL for (int v = 0; v < Vectors; v++, output += kLanes) {
-      store(output, multiply_add(to_floats(sums[r][v]), scale, load<Floats>(output)));
+      store(output, multiply_add(to_floats(sums[r][v / kHeld][v % kHeld]), scale, load<Floats>(output)));
     }
   }
 }

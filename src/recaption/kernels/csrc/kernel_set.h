@@ -3,12 +3,13 @@
 //   load_pairs     two bytes a lane, widened to 16 bits each
 //   dot_pairs      sum + the dot product of each lane's two 16-bit values
 //   dot_bytes      sum + the dot product of each lane's four unsigned and four signed bytes
-//   load_weights   one lane's worth of packed weights a lane (not under RECAPTION_SHORT_SUMS)
-//   dot_weights    sum + the dot product of each lane's weights and Activations (the same)
-//   add_partials   to a tile row's partial sums, each lane's four nibbles times four signed bytes
-//   finish_partial the int32 value of a partial sum over at most kPartialDepth columns
-//   add_multiple   under RECAPTION_SHORT_SUMS: sum += finish_partial(partial) * factor, given
-//   multiplier(factor) load_bytes     one unsigned byte a lane store_narrow   one 8- or 16-bit integer a lane
+//   add_partials   to a tile row's partial sums, each lane's four unsigned times four signed bytes
+//   finish_partial the int32 value of a partial sum over at most kPartialDepth columns of nibbles
+//   load_bytes     one unsigned byte a lane
+//   store_narrow   one 8- or 16-bit integer a lane
+// Unless it defines RECAPTION_SHORT_SUMS, as AVX2 does, the W8A8 GEMM also needs:
+//   load_weights   one lane's worth of packed weights a lane
+//   dot_weights    sum + the dot product of each lane's weights and Activations
 #pragma once
 
 #include "vector_math.h"

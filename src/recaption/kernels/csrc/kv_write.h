@@ -55,7 +55,7 @@ void write_head(const Attention& job, int64_t row, int head) {
                       page->value_centre[token]);
   int8_t* values = value_codes<Bits>(page, size) + token / 2 * size * kPairBytes<Bits>;
   using Pair = std::conditional_t<Bits == 8, uint16_t, uint8_t>;
-  const Pair mine = token % 2 ? ~0u << Bits : (1 << Bits) - 1;
+  const Pair mine = ((1 << Bits) - 1) << token % 2 * Bits;
   for (int at = 0; at < size; at++, values += sizeof(Pair)) {
     const Pair both = (codes[at] & ((1 << Bits) - 1)) * ((1 << Bits) + 1);
     store<Pair>(values, (load<Pair>(values) & ~mine) | (both & mine));

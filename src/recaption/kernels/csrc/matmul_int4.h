@@ -18,6 +18,18 @@ INLINE const int8_t* panel_nibbles(const Matmul& job, int64_t panel) {
   return panel_start(job, panel + 1) - job.depth / 2 * kPanelWidth;
 }
 
+template <class Sum, class Multiply>
+void for_each_nibble_tile(ThreadPool& pool, const Matmul& job, const Multiply& multiply) {
+  // A panel's levels lie before its nibbles, so fetching must start past them to be ahead.
+  const int64_t distance = panel_nibbles(job, 0) - panel_start(job, 0) + kFetchDistance;
+  for_each_block(pool, job, 0, [&](Block block, uint8_t*) {
+    const auto in_panel = [&](int64_t row, Lookahead ahead, auto& sums) {
+      multiply(row, block.panel, ahead, sums);
+    };
+    for_each_tile<Sum>(job, block, job.depth / kNibbleDepth, in_panel, distance);
+  });
+}
+
 // Multiplies the next `count` columns of some rows by a panel's bare codes, and calls add(row, vector,
 // partial) with each partial sum.
 template <int Rows, class Add>
@@ -135,10 +147,8 @@ void matmul_int4(ThreadPool& pool, const Matmul& job) {
   }
 #endif
   const int32_t* group_sums = sum_groups(pool, job);
-  for_each_block(pool, job, 0, [&](Block block, uint8_t*) {
-    for_each_tile<Ints>(job, block, job.depth / kNibbleDepth, [&](int64_t row, Lookahead ahead, auto& sums) {
-      multiply_two_levels(job, group_sums, row, block.panel, ahead, sums);
-    });
+  for_each_nibble_tile<Ints>(pool, job, [&](int64_t row, int64_t panel, Lookahead ahead, auto& sums) {
+    multiply_two_levels(job, group_sums, row, panel, ahead, sums);
   });
 }
 
@@ -179,11 +189,8 @@ INLINE void multiply_float_groups(const Matmul& job, int64_t row, int64_t panel,
 }
 
 void matmul_float_groups(ThreadPool& pool, const Matmul& job) {
-  for_each_block(pool, job, 0, [&](Block block, uint8_t*) {
-    for_each_tile<Floats>(job, block, job.depth / kNibbleDepth,
-                          [&](int64_t row, Lookahead ahead, auto& sums) {
-                            multiply_float_groups(job, row, block.panel, ahead, sums);
-                          });
+  for_each_nibble_tile<Floats>(pool, job, [&](int64_t row, int64_t panel, Lookahead ahead, auto& sums) {
+    multiply_float_groups(job, row, panel, ahead, sums);
   });
 }
 

@@ -1,11 +1,11 @@
-// Rows made ready for exact byte products in 16-bit sums, which is twice the work an instruction on AVX2.
+// Rows made ready for AVX2's byte multiply-add, which does twice the work of its 16-bit one, to be exact.
 //
 // Over a segment of 16 columns, each 16-bit half of a lane sums 8 products. Weights are stored plus 128, so
 // a sum starts at -128 times its activations' total and may wrap on the way. It comes out right if
 //   - no pair of activations adds up to more than 128 either way, or the multiply-add would saturate, and
 //   - the 8 activations' norm times the 8 weights' norm fits 16 bits, which bounds the sum (Cauchy-Schwarz).
-// About one quad of real activations in 25 must give something up for that. What it gives up is a spill, and
-// is multiplied apart, in 32 bits. A tile with too many spills is split into high and low nibbles instead.
+// A few in a hundred quads of real activations must give something up for that. This spill is multiplied
+// apart, in 32 bits. A tile with too many spills is split into high and low nibbles, at twice the cost.
 #pragma once
 
 namespace recaption {

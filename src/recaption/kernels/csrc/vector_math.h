@@ -12,7 +12,8 @@ constexpr float kRounder = 12582912.0f;
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)((Unsigned)(v + kRounder) - (Unsigned)splat(kRounder)); }
 
-#ifndef RECAPTION_SHORT_SUMS  // Where widening a partial sum multiplies it for free.
+// sum += partial * factor, given multiplier(factor). AVX2 has its own, as its widening multiplies for free.
+#ifndef RECAPTION_SHORT_SUMS
 INLINE Ints multiplier(Ints factor) { return factor; }
 
 INLINE void add_multiple(Ints& sum, Ints partial, Ints multiplier) {
