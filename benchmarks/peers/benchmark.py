@@ -20,31 +20,30 @@ from .workloads import Workload, Workloads
 ENGINES = ("recaption", "openvino", "llama.cpp")
 WORKLOADS = tuple(TITLES)
 _WIDTHS = {"alone-8": ("w8a8kv8", "Q8_0"), "alone-4": ("w4a8kv8", "Q4_0")}
-# A fixed length, or else the settings under which the model happens to stop early would win.
-_ALONE_TRIAL_ROWS, _ALONE_TRIAL_TOKENS = 4, 30
+_ALONE_TRIAL_ROWS, _TRIAL_TOKENS = 4, 64
 
 
 class Benchmark:
     def __init__(self, args: argparse.Namespace, model: str) -> None:
         self._args, self._model, self._machine = args, model, describe_machine()
         self._workloads = Workloads(args.captions, model)
-        self._trials = Trials(Records(args.home.root / "trials.json"), self._machine, args.threads)
+        self._trials = Trials(args.home.root / "trials.json", self._machine, args.threads)
 
     def hold_trials(self) -> bool:
         """Whether every peer could run."""
-        names = dict.fromkeys(map(_tried_on, self._args.workloads))
-        trials = [self._hold_trial(peer, name) for name in names for peer in self._peers(name)]
+        trials = [self._hold_trial(peer, name) for name in self._args.workloads for peer in self._peers(name)]
         return all(trials)
 
     def run(self, results: Records) -> bool:
         """Whether every engine could run."""
-        workloads = {name: self._workload(name) for name in self._args.workloads}  # Bad input shows first.
+        args = self._args
+        workloads = {name: self._workload(name, args.rows, args.alone_rows) for name in args.workloads}
         comparisons = [self._compare(name, workload, results) for name, workload in workloads.items()]
         return not any(run["error"] for comparison in comparisons for run in comparison["runs"])
 
     def _compare(self, name: str, workload: Workload, results: Records) -> Json:
         args = self._args
-        tried = [(peer, self._trial_for(peer, _tried_on(name))) for peer in self._peers(name)]
+        tried = [(peer, self._trial_for(peer, name)) for peer in self._peers(name)]
         # The likely winner first, so that the others can be stopped.
         tried.sort(key=lambda pair: pair[1]["seconds_a_caption"] if pair[1] else math.inf)
         entrants = [self._ours(name)] if "recaption" in args.engines else []
@@ -69,10 +68,10 @@ class Benchmark:
         print(f"\n{table(comparison)}\n", flush=True)
         return comparison
 
-    def _workload(self, name: str) -> Workload:
+    def _workload(self, name: str, rows: int, alone_rows: int) -> Workload:
         if name in _WIDTHS:
-            return self._workloads.alone(self._args.alone_rows)
-        return (self._workloads.rewrite if name == "rewrite" else self._workloads.distill)(self._args.rows)
+            return self._workloads.alone(alone_rows)
+        return (self._workloads.rewrite if name == "rewrite" else self._workloads.distill)(rows)
 
     def _ours(self, name: str) -> Engine:
         settings = {"precision": _WIDTHS[name][0]} if name in _WIDTHS else {}
@@ -94,17 +93,10 @@ class Benchmark:
         return next(held, None) or self._hold_trial(peer, name)
 
     def _hold_trial(self, peer: Engine, name: str) -> Json | None:
-        if name in _WIDTHS:
-            workload = self._workloads.alone(_ALONE_TRIAL_ROWS)
-            workload = replace(workload, max_tokens=_ALONE_TRIAL_TOKENS, exact=True)
-        else:
-            workload = self._workloads.rewrite(self._args.trial_rows)
+        workload = self._workload(name, self._args.trial_rows, _ALONE_TRIAL_ROWS)
+        if not workload.exact:  # Or else the settings under which the model happens to stop early would win.
+            workload = replace(workload, max_tokens=_TRIAL_TOKENS, exact=True)
         return self._trials.hold(peer, self._model, name, workload)
-
-
-def _tried_on(workload: str) -> str:
-    """Both batch workloads use the settings that were found on the first."""
-    return "rewrite" if workload == "distill" else workload
 
 
 def _record(results: Records, comparison: Json, run: Run) -> None:

@@ -95,9 +95,8 @@ class Installer:
         self._run(sys.executable, "-m", "venv", self._home.root)
         self._pip("install", "--no-compile", self._torch)
         self._pip("install", "--no-compile", self._torch, *PACKAGES)
-        self._pip(
-            "uninstall", "--yes", "torchvision"
-        )  # Unused, and it cannot be imported beside every torch.
+        # It is not needed, and cannot be imported beside every build of torch.
+        self._pip("uninstall", "--yes", "torchvision")
         marker.touch()
 
     def _export(self, model: str, target: Path) -> None:
@@ -127,9 +126,7 @@ class Installer:
 
         files = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
         folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files)
-        script, plain = (
-            self._home.llama_source / "vendor/llama.cpp/convert_hf_to_gguf.py",
-            target.with_stem("16"),
-        )
+        script = self._home.llama_source / "vendor/llama.cpp/convert_hf_to_gguf.py"
+        plain = target.with_stem("unquantized")
         self._run(self._home.tool("python"), script, folder, "--outfile", plain)
         self._run(self._home.llama_build / "bin/llama-quantize", plain, target, kind, str(self._jobs))

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from .arm import Json
 from .engines import Engine
@@ -39,13 +40,13 @@ def _chip(machine: Json) -> str:
 
 @dataclass
 class Trials:
-    records: Records
+    path: Path
     machine: Json
     threads: int
 
     def find(self, engine: Engine, model: str, workload: str) -> Json | None:
         wanted = (_chip(self.machine), engine.name, model, workload)
-        for trial in reversed(self.records.all):
+        for trial in reversed(Records(self.path).all):
             if (_chip(trial["machine"]), trial["engine"], trial["model"], trial["workload"]) == wanted:
                 return trial
         return None
@@ -57,9 +58,9 @@ class Trials:
             return None
         trial = {"machine": self.machine, "engine": engine.name, "model": model, "workload": name}
         trial |= {"captions": len(workload.prompts), "threads": self.threads, "best": best.settings}
-        trial["seconds_a_caption"] = (best.cpu_seconds if self.threads == 1 else best.seconds) / trial[
-            "captions"
-        ]
-        self.records.all.append(trial | {"runs": [run.to_json() for run in runs]})
-        self.records.save()
-        return self.records.all[-1]
+        seconds = best.cpu_seconds if self.threads == 1 else best.seconds
+        trial |= {"seconds_a_caption": seconds / trial["captions"], "runs": [run.to_json() for run in runs]}
+        records = Records(self.path)
+        records.all.append(trial)
+        records.save()
+        return trial
