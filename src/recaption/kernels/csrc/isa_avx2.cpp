@@ -24,11 +24,12 @@ INLINE Ints dot_bytes(Ints sum, Ints a, Ints b) {
 constexpr int kPartialDepth = 32;  // 16 products of a nibble and a byte fit a 16-bit sum.
 
 // Zen spreads two multiplies and then two adds over its pipes better than it does the same in turns.
+// Being volatile keeps a tile's steps in order; reordered, they run out of registers.
 INLINE void add_partials(Ints (&partials)[2], const Ints (&weights)[2], Ints row) {
   Ints products;
-  asm("vpmaddubsw %2, %4, %3\n\tvpmaddubsw %2, %5, %2\n\tvpaddw %3, %0, %0\n\tvpaddw %2, %1, %1"
-      : "+x"(partials[0]), "+x"(partials[1]), "+&x"(row), "=&x"(products)
-      : "x"(weights[0]), "x"(weights[1]));
+  asm volatile("vpmaddubsw %2, %4, %3\n\tvpmaddubsw %2, %5, %2\n\tvpaddw %3, %0, %0\n\tvpaddw %2, %1, %1"
+               : "+x"(partials[0]), "+x"(partials[1]), "+&x"(row), "=&x"(products)
+               : "x"(weights[0]), "x"(weights[1]));
 }
 
 INLINE void add_pair_products(Ints (&sums)[2], const Ints (&codes)[2], Ints pair) {

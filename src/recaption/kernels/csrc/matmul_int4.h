@@ -11,7 +11,14 @@ constexpr int kNibbleDepth = 8;  // Columns in a lane's four bytes.
 constexpr int kNibbleRoundBytes = kPanelWidth * 4;
 
 INLINE Ints nibbles_of(const int8_t* bytes, int half) {
-  return (Ints)(load<Unsigned>(bytes) >> 4 * half) & 0x0f0f0f0f;
+  Ints shifted = (Ints)(load<Unsigned>(bytes) >> 4 * half);
+#ifdef RECAPTION_SHORT_SUMS  // No register is left for the mask, and the compiler would free one by spilling.
+  static constexpr Ints kMask = 0x0f0f0f0f - Ints{};
+  asm volatile("vpand %1, %0, %0" : "+x"(shifted) : "m"(kMask));
+  return shifted;
+#else
+  return shifted & 0x0f0f0f0f;
+#endif
 }
 
 INLINE const int8_t* panel_nibbles(const Matmul& job, int64_t panel) {
@@ -99,12 +106,14 @@ __attribute__((noinline)) void multiply_two_levels(const Matmul& job, const int3
     }
   }
   __builtin_memcpy(result, bases, sizeof bases);
+  auto* stored = result;
   for (int64_t left = depth; left > 0; left -= size, levels += 4 * kPanelWidth) {
     Ints steps[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; v++)
       steps[v] = multiplier(first_of_pairs(load<Ints>(levels + v * 4 * kLanes)));
     multiply_nibbles<Rows>(rows, depth, nibbles, smaller(size, left), ahead, [&](int r, int v, Ints partial) {
-      add_multiple(result[r][v], partial, steps[v]);
+      if (r + v == 0) asm volatile("" : "+r"(stored));  // Or GCC keeps each sum's address apart.
+      add_multiple(stored[r][v], partial, steps[v]);
     });
   }
 }

@@ -12,9 +12,9 @@ namespace {
 constexpr int kMemoryBoundRows = 3;
 
 INLINE void start_partials(Ints (&partials)[2], const Ints (&weights)[2], Ints row, Ints start) {
-  asm("vpmaddubsw %4, %2, %0\n\tvpmaddubsw %4, %3, %1\n\tvpaddw %5, %0, %0\n\tvpaddw %5, %1, %1"
-      : "=&x"(partials[0]), "=&x"(partials[1])
-      : "x"(weights[0]), "x"(weights[1]), "x"(row), "x"(start));
+  asm volatile("vpmaddubsw %4, %2, %0\n\tvpmaddubsw %4, %3, %1\n\tvpaddw %5, %0, %0\n\tvpaddw %5, %1, %1"
+               : "=&x"(partials[0]), "=&x"(partials[1])
+               : "x"(weights[0]), "x"(weights[1]), "x"(row), "x"(start));
 }
 
 // The partial sums take every register, so the 32-bit sums stay in memory.
