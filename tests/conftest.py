@@ -1,8 +1,19 @@
+import importlib.util
+import os
 from pathlib import Path
 
 import pytest
+import torch
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_configure():
+    if importlib.util.find_spec("triton") and not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
+        from tests.interpreter import patch_once_a_launch
+
+        patch_once_a_launch()
 
 
 @pytest.fixture(scope="session")

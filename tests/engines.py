@@ -1,23 +1,32 @@
 """Helpers for tests that drive an engine."""
 
+import importlib.util
+
 import pytest
 import torch
 
 from recaption import EngineArgs, LLMEngine, SamplingParams
 from recaption.engine.args import KERNEL_CHOICES
-from recaption.kernels import _native
+
+try:
+    from recaption.kernels._native import supported
+except ImportError:  # The GPU tests run without the extension.
+    supported = list
 
 KERNEL_SETS = [
     pytest.param(
         name,
-        marks=pytest.mark.skipif(
-            name not in ("reference", *_native.supported()), reason=f"this CPU lacks {name}"
-        ),
+        marks=pytest.mark.skipif(name not in ("reference", *supported()), reason=f"this CPU lacks {name}"),
     )
     for name in KERNEL_CHOICES
-    if name != "auto"
+    if name not in ("auto", "triton")
 ]
 NATIVE_KERNEL_SETS = [kernels for kernels in KERNEL_SETS if kernels.values != ("reference",)]
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+TRITON = pytest.param("triton", marks=needs_triton)
+"""On a card if there is one, and otherwise on Triton's interpreter."""
 
 
 def make_engine(model, **options):

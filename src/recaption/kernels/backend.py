@@ -1,12 +1,14 @@
 """What a back end provides, and the data that crosses into it. Activations cross as float32."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from recaption.kernels.matrices import Matrix
+from recaption.kernels.picking import Rule
 
 ROTATION = 64
 """Width of a Hadamard block. Quantized rows are padded with zeros to a multiple of it."""
@@ -49,7 +51,7 @@ class Int8Rows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The rows of one forward pass. All int32."""
+    """The rows of one forward pass, all int32. A sequence's rows are adjacent, at consecutive positions."""
 
     positions: Tensor
     sequences: Tensor
@@ -124,3 +126,14 @@ class Backend(Protocol):
 
         `rotary` has one row a position: the cosines of RoPE's angles, then their sines.
         """
+
+
+@runtime_checkable
+class GpuBackend(Backend, Protocol):
+    """One whose work is queued, and whose logits are best left where they are."""
+
+    def pick(self, logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+        """`Pick`'s fields for each row, as float32. It may overwrite the logits."""
+
+    def float_cache(self, shape: CacheShape, pages: int, rotary: Tensor, dtype: torch.dtype) -> KVCache:
+        """An unquantized cache of float16 or bfloat16."""

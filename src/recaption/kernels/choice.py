@@ -1,20 +1,103 @@
 """Choose a back end, once. A choice that cannot run is an error, never a quiet fallback."""
 
+import importlib.util
+import logging
+import os
+from pathlib import Path
+
 import torch
 
 from recaption.errors import InputError
 from recaption.kernels.backend import Backend
 from recaption.kernels.reference import ReferenceBackend
 
+_ON_ANY_DEVICE = ("auto", "triton", "reference")
+
 
 def choose_backend(device_name: str, kernels: str, threads: int) -> Backend:
-    device = _find_device(device_name)
+    device = find_device("cpu" if device_name == "auto" and kernels not in _ON_ANY_DEVICE else device_name)
     if kernels == "reference":
         return ReferenceBackend(device)
+    if kernels == "triton" or (kernels == "auto" and device.type == "cuda"):
+        return _triton_backend(device)
     if device.type != "cpu":
+        named = "native" if kernels == "auto" else kernels
         raise InputError(
-            f"there are no native kernels for {device}: use --device cpu, or --kernels reference (slow)"
+            f"there are no {named} kernels for {device}: use --device cpu, or --kernels reference (slow)"
         )
+    return _cpu_backend(kernels, threads)
+
+
+def worker_device(name: str, kernels: str, local_rank: int | None, cards_each: int) -> str:
+    """Where a machine's workers all see its cards, each takes its own."""
+    if local_rank is None or name not in ("auto", "cuda") or kernels not in _ON_ANY_DEVICE:
+        return name
+    count, first = torch.cuda.device_count(), local_rank * cards_each
+    if count <= cards_each:
+        return name
+    if first + cards_each > count:
+        raise InputError(
+            f"worker {local_rank} of this machine would take cuda:{first + cards_each - 1}, "
+            f"and it sees {count} cards: lower --gpu_id, or name a card with --device"
+        )
+    return f"cuda:{first}"
+
+
+def find_device(name: str) -> torch.device:
+    """A card's index counts within CUDA_VISIBLE_DEVICES."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and _has_nvidia_card() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            logging.getLogger("recaption").warning(
+                "running on the CPU, though this machine has an NVIDIA card: %s", _why_no_cuda()
+            )
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"unknown device {name!r}; try auto, cpu or cuda") from error
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise InputError(f"device {name} is not available on this machine: {_why_no_cuda()}")
+        if (device.index or 0) >= (count := torch.cuda.device_count()):
+            raise InputError(f"device {name} is not available on this machine: the last is cuda:{count - 1}")
+        return torch.device("cuda", device.index or 0)
+    if device.type != "cpu":
+        present = torch.accelerator.current_accelerator(check_available=True)
+        if present is None or present.type != device.type or device.index:
+            raise InputError(f"device {name} is not available on this machine")
+    return device
+
+
+def _has_nvidia_card() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _why_no_cuda() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"CUDA finds no card, with CUDA_VISIBLE_DEVICES={visible!r}"
+    return "CUDA finds no card, or the driver is too old for this torch"
+
+
+def _triton_backend(device: torch.device) -> Backend:
+    if device.type == "cuda":
+        if torch.version.hip:
+            raise InputError("the Triton kernels are for NVIDIA cards: use --kernels reference (slow)")
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8:
+            raise InputError(
+                f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and the "
+                "Triton kernels need 8.0 (A100) or newer: use --device cpu, or --kernels reference (slow)"
+            )
+    if importlib.util.find_spec("triton") is None:
+        raise InputError("the GPU kernels need Triton: pip install 'triton>=3.6', or use --device cpu")
+    from recaption.kernels.gpu.backend import TritonBackend
+
+    return TritonBackend(device)
+
+
+def _cpu_backend(kernels: str, threads: int) -> Backend:
     try:
         from recaption.kernels import _native
         from recaption.kernels.cpu import CpuBackend
@@ -27,19 +110,3 @@ def choose_backend(device_name: str, kernels: str, threads: int) -> Backend:
     if kernels not in ("auto", *supported):
         raise InputError(f"this CPU cannot run the {kernels} kernels; it has {', '.join(supported)}")
     return CpuBackend(supported[0] if kernels == "auto" else kernels, threads)
-
-
-def _find_device(name: str) -> torch.device:
-    try:
-        device = torch.device("cpu" if name == "auto" else name)
-    except RuntimeError as error:
-        raise InputError(f"unknown device {name!r}; try auto, cpu or cuda") from error
-    if device.type != "cpu":
-        present = torch.accelerator.current_accelerator(check_available=True)
-        if (
-            present is None
-            or present.type != device.type
-            or (device.index or 0) >= torch.accelerator.device_count()
-        ):
-            raise InputError(f"device {name} is not available on this machine")
-    return device

@@ -1,0 +1,75 @@
+"""The Triton back end: hands tensors to the kernels."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from recaption.errors import InputError
+from recaption.kernels.backend import (
+    ROTATED_ROWS,
+    CacheShape,
+    Int8Matmul,
+    Int8Rows,
+    KVCache,
+    RmsNorm,
+    RowFormat,
+)
+from recaption.kernels.gpu.cache import TritonCache
+from recaption.kernels.gpu.lanes import INTERPRETED
+from recaption.kernels.gpu.matmul import multiply
+from recaption.kernels.gpu.packing import pack_matrix
+from recaption.kernels.gpu.quantize import quantize_rows
+from recaption.kernels.gpu.sampling import pick_tokens
+from recaption.kernels.gpu.tiles import MOST_SPLIT_TILES, Chip, choose_tile
+from recaption.kernels.matrices import Matrix
+from recaption.kernels.picking import Rule
+
+
+class TritonBackend:
+    """Use it on one stream at a time."""
+
+    def __init__(self, device: torch.device, chip: Chip | None = None) -> None:
+        """`chip` has it choose tiles for a card that is not there."""
+        self.device = device
+        if device.type == "cuda" and not INTERPRETED:
+            torch.cuda.set_device(device)  # Triton launches on the current card.
+            card = torch.cuda.get_device_properties(device)
+            self._chip = Chip(10 * card.major + card.minor, card.multi_processor_count)
+            self._place = f"{card.name} ({device})"
+        elif INTERPRETED or chip:
+            from recaption.kernels.gpu.interpreter import mend_interpreter
+
+            mend_interpreter()
+            self._chip, self._place = chip or Chip(80, 2), "its interpreter"
+        else:
+            raise InputError("the Triton kernels need an NVIDIA GPU, or TRITON_INTERPRET=1 (very slow)")
+        self._arrivals = torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+
+    def describe(self) -> str:
+        return f"Triton {triton.__version__} kernels on {self._place}"
+
+    def take_rows(self, table: Tensor, rows: Tensor) -> Tensor:
+        return table.index_select(0, rows).float()
+
+    def quantize(self, x: Tensor, norm: RmsNorm | None = None, form: RowFormat = ROTATED_ROWS) -> Int8Rows:
+        return quantize_rows(x, norm, form)
+
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, gated: bool = False) -> Int8Matmul:
+        packed = pack_matrix(matrix, bias, gated)
+
+        def matmul(rows: Int8Rows, add_to: Tensor | None = None) -> Tensor:
+            tile, splits = choose_tile(packed, len(rows.codes), self._chip)
+            return multiply(rows, packed, tile, splits, self._arrivals, add_to)
+
+        return matmul
+
+    def quantized_cache(self, shape: CacheShape, pages: int, rotary: Tensor, bits: int) -> KVCache:
+        return TritonCache(shape, pages, rotary, bits, torch.int8)
+
+    def float_cache(self, shape: CacheShape, pages: int, rotary: Tensor, dtype: torch.dtype) -> KVCache:
+        return TritonCache(shape, pages, rotary, 16, dtype)
+
+    def pick(self, logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+        return pick_tokens(logits, rules)

@@ -1,0 +1,117 @@
+"""How a token is picked from a row of logits, and that on the host. A row's batch cannot reach the result."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+NO_EDITS: Mapping[int, float] = MappingProxyType({})
+
+
+class Lean(NamedTuple):
+    """A bonus for some tokens, which is another if the likeliest token is one of `triggers`."""
+
+    tokens: Sequence[int]
+    bonus: float
+    triggers: Sequence[int] = ()
+    triggered_bonus: float = 0.0
+
+    def bonus_after(self, likeliest: int) -> float:
+        return self.triggered_bonus if likeliest in self.triggers else self.bonus
+
+
+class Rule(NamedTuple):
+    """Applied in the order of its fields. No list names a token twice."""
+
+    biases: Mapping[int, float] = NO_EDITS
+    lean: Lean | None = None
+    repetition_penalty: float = 1.0
+    penalties: Mapping[int, float] = NO_EDITS
+    """The tokens that `repetition_penalty` applies to, and what is then taken from each."""
+    temperature: float = 0.0
+    """0 takes the largest."""
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    draw: float = 0.0
+    """In [0, 1): a place in the tokens that are left, laid end to end in the order of their ids."""
+
+
+class Pick(NamedTuple):
+    token: int
+    likeliest: int
+    """The largest once the biases are added."""
+    best: float
+    """The largest logit that was picked from. Unless it is finite, the tokens mean nothing."""
+
+
+def pick_token(logits: Logits, rule: Rule) -> Pick:
+    if rule.biases or rule.lean or rule.penalties:
+        logits = logits.copy()
+    add_biases(logits, rule.biases)
+    token = likeliest = int(logits.argmax())  # NaN counts as the largest.
+    if rule.lean or rule.penalties:
+        if rule.lean:
+            logits[rule.lean.tokens] += rule.lean.bonus_after(likeliest)
+        penalise(logits, rule)
+        token = int(logits.argmax())
+    best = logits[token]
+    if rule.temperature and np.isfinite(best):
+        with np.errstate(over="ignore", under="ignore"):
+            weights = np.exp((logits - best) * np.float32(1 / rule.temperature))
+        if rule.top_k == -1 and rule.top_p == 1 and not rule.min_p:
+            token = _place(weights, rule.draw)
+        else:
+            candidates = np.sort(_candidates(weights, rule))
+            token = int(candidates[_place(weights[candidates], rule.draw)])
+    return Pick(token, likeliest, float(best))
+
+
+def add_biases(logits: Logits, biases: Mapping[int, float]) -> None:
+    if biases:
+        logits[list(biases)] += np.fromiter(biases.values(), np.float32)
+
+
+def penalise(logits: Logits, rule: Rule) -> None:
+    if rule.penalties:
+        tokens, penalty = list(rule.penalties), np.float32(rule.repetition_penalty)
+        seen = logits[tokens]
+        amounts = np.fromiter(rule.penalties.values(), np.float32)
+        logits[tokens] = np.where(seen > 0, seen / penalty, seen * penalty) - amounts
+
+
+def largest(values: Logits, count: int) -> NDArray[np.intp]:
+    """The indices of the largest values, in falling order; ties go to the lower index."""
+    count = min(count, len(values))
+    floor = np.partition(values, -count)[-count]
+    indices = np.flatnonzero(values >= floor)
+    # Those at the floor need no sorting, and after a mask they are nearly the whole vocabulary.
+    above = values[indices] > floor
+    return np.concatenate([_falling(values, indices[above]), indices[~above][:count]])[:count]
+
+
+def _falling(values: Logits, indices: NDArray[np.intp]) -> NDArray[np.intp]:
+    return indices[np.argsort(-values[indices], kind="stable")]
+
+
+def _candidates(weights: Logits, rule: Rule) -> NDArray[np.intp]:
+    """What top-k, then top-p, then min-p leave. The largest weight is 1."""
+    if rule.top_k != -1:
+        ids = largest(weights, rule.top_k)
+        total = weights[ids].sum(dtype=np.float64)
+    else:
+        total = weights.sum(dtype=np.float64)
+        # Tokens below this floor together weigh less than top-p cuts off, so they need no sorting.
+        floor = max(rule.min_p, float((1 - rule.top_p) * total / len(weights)))
+        ids = _falling(weights, np.flatnonzero(weights >= floor))
+    if rule.top_p < 1:
+        ids = ids[: np.searchsorted(weights[ids].cumsum(dtype=np.float64), rule.top_p * total) + 1]
+    return ids[weights[ids] >= rule.min_p]
+
+
+def _place(weights: Logits, draw: float) -> int:
+    cumulative = weights.cumsum(dtype=np.float64)
+    return int(np.searchsorted(cumulative, draw * cumulative[-1], side="right"))

@@ -1,0 +1,82 @@
+"""Compiles the Triton kernels for one chip, with no GPU, and prints a JSON line for each.
+
+python -m tests.kernels.compile_matrix 90 [--sample]
+"""
+
+import itertools
+import json
+import re
+import sys
+
+import torch
+
+from recaption.kernels.backend import AttentionLayer, Batch, CacheShape, RmsNorm, RowFormat
+from recaption.kernels.gpu.backend import TritonBackend
+from recaption.kernels.gpu.tiles import Chip
+from recaption.kernels.matrices import FloatGroupMatrix, Int4Matrix, Int8Matrix
+from recaption.kernels.picking import Rule
+from recaption.kernels.self_check import ROW_COUNTS
+from tests.kernels.offline_compiler import compile_launches
+
+PROCESSORS = {80: 108, 89: 142, 90: 132}
+CHANNELS = 256
+
+
+def matrices(depth):
+    """Each with the form of its input."""
+    codes, scales = torch.zeros(CHANNELS, depth, dtype=torch.uint8), torch.ones(CHANNELS)
+    yield Int8Matrix(codes.char(), scales), RowFormat()
+    for size in (128, depth, 64, 32):
+        levels = torch.ones(CHANNELS, -(-depth // size))
+        offsets = scales if size == depth else None
+        yield Int4Matrix(codes, size, levels.short(), levels.short(), scales, offsets), RowFormat()
+        yield FloatGroupMatrix(codes, size, levels, levels), RowFormat(False, min(size, 64))
+
+
+def launch_gemms(backend, sample):
+    """Every tile, on each kind of weight. The other options take turns."""
+    options = itertools.cycle(itertools.product([False, True], [None, torch.ones(CHANNELS)]))
+    for depth in (4096,) if sample else (4096, 4160):
+        for matrix, form in itertools.islice(matrices(depth), 3 if sample else None):
+            for rows in ROW_COUNTS[:: len(ROW_COUNTS) - 1 if sample else 1]:
+                gated, bias = next(options)
+                backend.pack(matrix, bias, gated)(backend.quantize(torch.empty(rows, depth), None, form))
+
+
+def launch_attention(backend, query_heads, kv_heads, size, bits, has_extras):
+    shape, rotary = CacheShape(1, kv_heads, size), torch.zeros(64, size)
+    if bits == 16:
+        cache = backend.float_cache(shape, 4, rotary, torch.float16 if has_extras else torch.bfloat16)
+    else:
+        cache = backend.quantized_cache(shape, 4, rotary, bits)
+    norm, constants = RmsNorm(torch.ones(size), 1e-6), torch.ones(kv_heads, size)
+    layer = AttentionLayer(0, 5, norm, norm, constants, constants) if has_extras else AttentionLayer(0)
+    zeros = torch.zeros(64, dtype=torch.int32)
+    qkv, batch = torch.zeros(64, (query_heads + 2 * kv_heads) * size), Batch(zeros, zeros, zeros[None])
+    cache.write(layer, qkv, batch)
+    cache.attend(layer, qkv, batch)
+
+
+def main(architecture, sample):
+    kernels = compile_launches(architecture)
+    backend = TritonBackend(torch.device("cpu"), Chip(architecture, PROCESSORS[architecture]))
+    launch_gemms(backend, sample)
+    heads = [(32, 8, 128), (15, 5, 64), (6, 2, 32), (7, 1, 96), (8, 8, 256), (32, 1, 128)]
+    for index, (counts, bits) in enumerate(itertools.product(heads, (8, 4, 16))):
+        if index == 0 or not sample:
+            launch_attention(backend, *counts, bits, has_extras=index % 2)
+    for width in (960,) if sample else (37, 960, 4096, 14336, 29568):
+        backend.quantize(torch.zeros(1, width), RmsNorm(torch.ones(width), 1e-6))
+        backend.quantize(
+            torch.zeros(1, width), None, RowFormat(False, 64, torch.zeros(width, dtype=torch.int32))
+        )
+    for vocabulary in (300,) if sample else (300, 32001, 128256):
+        backend.pick(torch.zeros(1, vocabulary), [Rule()])
+    for kernel in kernels:
+        tensor_cores = sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", kernel.asm["ptx"])))
+        facts = {"name": kernel.name, "shared": kernel.metadata.shared, "tensor_cores": tensor_cores}
+        print(json.dumps(facts | {"cubin_bytes": len(kernel.asm["cubin"])}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), "--sample" in sys.argv)
