@@ -49,7 +49,9 @@ def check_invariance(model, kernels, batch, **precision):
         return make_engine(model, kernels=kernels, max_model_len=128, **precision, **options)
 
     alone = max(params.num_beams for _, _, params, _ in batch)
-    expected = run(engine(max_num_seqs=alone, threads=1, disable_prefix_cache=True), batch)
+    expected = run(
+        engine(max_num_seqs=alone, threads=1, disable_prefix_cache=True, disable_speculation=True), batch
+    )
     assert len(expected) == len(batch)
 
     cached = engine(max_num_seqs=64, threads=2)
@@ -61,7 +63,9 @@ def check_invariance(model, kernels, batch, **precision):
     assert run(engine(max_num_seqs=7, max_num_batched_tokens=13), batch) == expected, "batch 7, chunked"
     assert run(engine(ifb_mode=False, block_size=32), batch) == expected, "static, larger blocks"
 
-    cramped = engine(num_kv_blocks=9)
+    assert run(engine(max_num_seqs=alone), batch) == expected, "alone, with drafts"
+
+    cramped = engine(num_kv_blocks=9, disable_speculation=True)
     assert run(cramped, batch) == expected, "preempted"
     assert cramped.scheduler.counters.preemptions > 0
     return engine, expected

@@ -24,7 +24,8 @@ def score(model: LoadedModel, windows: list[list[int]], float_logits: Callable[[
     for number, window in enumerate(windows):
         blocks = list(range(-(-len(window) // model.cache_config.block_size)))
         plan = Plan([Span(Sequence(window, first_wanted=0, blocks=blocks), 0, len(window))])
-        ours = torch.from_numpy(np.stack(list(model.runner.run(plan)))).log_softmax(1)
+        outcomes = model.runner.outcomes(model.runner.launch(plan))
+        ours = torch.from_numpy(np.array([logits for _, logits in outcomes])).log_softmax(1)
         theirs = float_logits(number).cpu().log_softmax(1)
         agreements.append(ours.argmax(1) == theirs.argmax(1))
         divergences.append(torch.nn.functional.kl_div(ours, theirs, reduction="none", log_target=True).sum(1))

@@ -1,6 +1,7 @@
 """Rewrite the captions of a data set, in place or into --save_dir. Run it again to resume."""
 
 import argparse
+import dataclasses
 import logging
 from contextlib import closing
 
@@ -14,7 +15,7 @@ from recaption.shards.listing import DataSet, first_of
 from recaption.shards.records import WHOLE, Span
 from recaption.worker.choices import choose_fields
 from recaption.worker.job import Job
-from recaption.worker.options import DEFAULT_CAPTION_KEY, Options
+from recaption.worker.options import Options
 from recaption.worker.plan import Plan, make_plan
 from recaption.worker.preview import Preview, preview
 from recaption.worker.report import ExitCode, Report
@@ -26,11 +27,7 @@ logger = logging.getLogger("recaption")
 def add_flags(parser: flags.Parser) -> None:
     field, count, index = {"type": flags.name, "metavar": "K"}, flags.at_least(1), flags.at_least(0)
     parser.data_flags(save_dir="write there, and leave the input alone")
-    parser.flag(
-        "--caption_key", f"the source field (default: {DEFAULT_CAPTION_KEY}, or an obvious one)", **field
-    )
-    help = "where the data has one of the recipe's fields; repeat it for others"
-    parser.flag("--field", help, type=flags.name_and_path, action="append", default=[], metavar="NAME=PATH")
+    recipe_flags.add_source_flags(parser)
     parser.flag("--output_key", "the field to write (default: the recipe's, or the model's name)", **field)
     recipe_flags.add_recipe_flags(parser)
     recipe_flags.add_decoding_flags(parser)
@@ -77,7 +74,7 @@ def _options(args: argparse.Namespace) -> Options:
     if args.end is not None and args.end < args.start:
         raise InputError(f"--end {args.end} is before --start {args.start}")
     return Options(
-        EngineArgs.from_cli_args(args),
+        dataclasses.replace(EngineArgs.from_cli_args(args), local_rank=args.gpu_id),
         caption_key=args.caption_key,
         fields=args.field,
         output_key=args.output_key,

@@ -8,7 +8,8 @@ from recaption.errors import InputError
 from recaption.quant.precision import PRECISIONS, Precision
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-KERNEL_CHOICES = ("auto", "avx512_vnni", "avx2", "portable", "reference")
+KERNEL_CHOICES = ("auto", "avx512_vnni", "avx_vnni", "avx2", "portable", "triton", "reference")
+_LOAD_FORMATS = ("auto", "pt", "safetensors", "npcache", "dummy")
 _DTYPES = {"half": "float16", "float": "float32"} | {n: n for n in ("auto", "float16", "bfloat16", "float32")}
 
 
@@ -40,7 +41,7 @@ class EngineArgs:
         None, "of 4-bit weights: 128, or -1 for per channel (default: the checkpoint's, or 128)", type=int
     )
     dtype: str = _option("auto", "float type of w16a16 (default: the model's)", choices=tuple(_DTYPES))
-    device: str = _option("auto", "auto, cpu or a torch device")
+    device: str = _option("auto", "auto (a GPU if there is one), cpu, cuda or cuda:N")
     kernels: str = _option("auto", "force a kernel set", choices=KERNEL_CHOICES)
     threads: int | None = _option(None, "CPU threads (default: the cores this process may use)", type=int)
     max_model_len: int | None = _option(None, "most tokens of prompt plus output", type=int)
@@ -50,6 +51,9 @@ class EngineArgs:
     num_kv_blocks: int | None = _option(None, "blocks in the KV pool (default: from free memory)", type=int)
     gpu_memory_utilization: float = _option(0.9, "share of the device's memory to use", type=float)
     disable_prefix_cache: bool = _option(False, "compute every prompt from its start")
+    disable_speculation: bool = _option(False, "check no drafts from the prompt in small batches")
+    enforce_eager: bool = _option(False, "use no CUDA graphs")
+    load_format: str = _option("auto", "dummy makes random weights, for speed tests", choices=_LOAD_FORMATS)
     ifb_mode: bool = _option(False, "batch in flight (commands always do)")
     omit_prompt: bool = _option(False, "leave the prompt out of the text (commands always do)")
     seed: int = _option(0, "seed of a command's sampling; the engine takes one with each request", type=int)
@@ -57,16 +61,16 @@ class EngineArgs:
     tensor_parallel_size: int = _option(1, "cards or CPU processes that share the model", "-tp", type=int)
     pipeline_parallel_size: int = _option(1, argparse.SUPPRESS, "-pp", type=int)
     kv_cache_dtype: str = _option("int8", argparse.SUPPRESS, choices=("auto", "int8"))
+    local_rank: int | None = field(default=None, kw_only=True)
+    """Which of a machine's workers this is, and so which card it takes. Commands set it from --gpu_id."""
     run_vlm: bool = _option(False, argparse.SUPPRESS)
 
-    load_format: str = _ignored("auto", choices=("auto", "pt", "safetensors", "npcache", "dummy"))
     code_revision: str | None = _ignored(None)
     max_parallel_loading_workers: int | None = _ignored(None, type=int)
     quantization: str | None = _ignored(None, "-q", choices=("awq", "gptq", "squeezellm"))
     swap_space: int = _ignored(4, type=int)
     max_paddings: int = _ignored(256, type=int)
     max_context_len_to_capture: int = _ignored(8192, type=int)
-    enforce_eager: bool = _ignored(False)
     disable_log_stats: bool = _ignored(False)
     disable_custom_all_reduce: bool = _ignored(False)
     img_per_seq: int = _ignored(0, type=int)
@@ -77,7 +81,7 @@ class EngineArgs:
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Add one flag a field, spelled with dashes and with underscores."""
         group = parser.add_argument_group("engine")
-        for option in fields(EngineArgs):
+        for option in filter(lambda each: each.metadata, fields(EngineArgs)):
             spellings = dict.fromkeys((f"--{option.name.replace('_', '-')}", f"--{option.name}"))
             default = DEFAULT_MODEL if option.name == "model" else option.default
             switch: dict[str, Any] = {"action": "store_true"} if isinstance(default, bool) else {}
@@ -93,7 +97,9 @@ class EngineArgs:
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> "EngineArgs":
-        return cls(**{f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)})
+        return cls(
+            **{f.name: getattr(args, f.name) for f in fields(cls) if f.metadata and hasattr(args, f.name)}
+        )
 
     def resolved_dtype(self) -> str:
         """`dtype` by torch's name, or `auto`."""

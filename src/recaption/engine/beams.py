@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from recaption.engine.params import SamplingParams
 from recaption.engine.request import Output, OutputRules, Request, Sample
-from recaption.engine.sampler import Logits, SamplingError, best_continuations, log_probabilities
+from recaption.engine.sampler import SamplingError, best_continuations, log_probabilities
 from recaption.engine.sequence import Sequence
+from recaption.kernels.picking import Logits
 
 
 class _Candidate(NamedTuple):
@@ -85,7 +86,7 @@ class BeamSearch(Request):
         parents: list[Sample] = []
         candidates = heapq.merge(*(offers[beam.index].candidates for beam in beams))
         for rank, (cost, index, token) in enumerate(candidates):
-            if len(parents) == width or (rank == width and length == self._end):
+            if len(parents) == width or (rank == width and length == self.end):
                 break
             child = self._child(beams[index], token, offers[index].logits, profiling)
             if not child.finish_reason:
@@ -114,7 +115,7 @@ class BeamSearch(Request):
             return True
         # Only "never" allows for a live beam's score improving as it grows longer.
         hopeful = params.early_stopping == "never" and params.length_penalty > 0
-        length = self._end if hopeful else len(self.samples[0].sequence.tokens)
+        length = self.end if hopeful else len(self.samples[0].sequence.tokens)
         return self._penalised(self._costs[0], length) >= self._ended[-1][0]
 
     def _penalised(self, cost: float, length: int) -> float:

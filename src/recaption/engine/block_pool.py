@@ -96,6 +96,12 @@ class BlockPool:
             return None
         return block, common_length(tokens, self._contents[block].tokens)
 
+    def forget_idle(self) -> None:
+        while self._idle:
+            block, _ = self._idle.popitem()
+            self._forget(block)
+            self._empty.append(block)
+
     def _forget(self, block: int) -> None:
         key, parent, tokens = self._contents.pop(block)
         del self._by_key[key]

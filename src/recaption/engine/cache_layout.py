@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from recaption.kernels.backend import Backend, CacheShape, KVCache
+from recaption.kernels.backend import Backend, CacheShape, GpuBackend, KVCache
 from recaption.kernels.torch_cache import TorchCache
 
 
@@ -25,4 +25,6 @@ class CacheLayout:
         rotary = self.rotary.to(backend.device)
         if self.bits < 16:
             return backend.quantized_cache(self.shape, pages, rotary, self.bits)
+        if isinstance(backend, GpuBackend) and self.float_dtype.itemsize == 2:
+            return backend.float_cache(self.shape, pages, rotary, self.float_dtype)
         return TorchCache(self.shape, pages, rotary, self.float_dtype)

@@ -36,9 +36,9 @@ class ModelIdentity:
 
 def locate_model(args: EngineArgs) -> ModelFolders:
     """Find the model's folders, downloading what is not cached."""
-    cache, model = args.download_dir, str(args.model)
-    apart = args.quant_path is not None and str(args.quant_path) != model
-    config = files.locate(model, args.revision, cache, weights=not apart)
+    cache, model, is_dummy = args.download_dir, str(args.model), args.load_format == "dummy"
+    apart = args.quant_path is not None and str(args.quant_path) != model and not is_dummy
+    config = files.locate(model, args.revision, cache, weights=not apart and not is_dummy)
     weights = files.locate(str(args.quant_path), None, cache, weights=True) if apart else config
     tokenizer = config
     if args.tokenizer or args.tokenizer_revision:
@@ -69,6 +69,10 @@ def choose_precision(args: EngineArgs, stored: Quantization | None) -> tuple[Pre
 def identify_model(args: EngineArgs) -> ModelIdentity:
     """Raise InputError for bad arguments or an unknown model; otherwise say what would run."""
     args.check()
+    if args.load_format == "dummy":
+        raise InputError(
+            "--load-format dummy is for speed tests: what random weights write is not to be kept"
+        )
     folders = locate_model(args)
     config = read_json(folders.config / "config.json")
     precision, group_size = choose_precision(args, recognise(folders.weights))

@@ -20,23 +20,28 @@ class CacheConfig:
     block_bytes: int
     idle_blocks: int
     """How many finished blocks stay cached before their memory is used again."""
+    lazy: bool
+    """Whether memory is taken only as blocks are used. A card's is taken at once."""
 
     def describe(self) -> str:
         return (
             f"KV cache: {self.num_blocks:,} blocks of {self.block_size} tokens "
             f"({self.num_blocks * self.block_size:,} tokens, "
-            f"{self.num_blocks * self.block_bytes / _GIB:.2f} GiB), taken as they are used"
+            f"{self.num_blocks * self.block_bytes / _GIB:.2f} GiB){', taken as they are used' * self.lazy}"
         )
 
 
 def spare_memory(device: torch.device, utilization: float) -> int:
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         return int(free - (1 - utilization) * total)
     return int(free_memory() * utilization)
 
 
-def plan_cache(args: EngineArgs, max_model_len: int, block_bytes: int, spare_bytes: int) -> CacheConfig:
+def plan_cache(
+    args: EngineArgs, max_model_len: int, block_bytes: int, spare_bytes: int, lazy: bool = True
+) -> CacheConfig:
     """Fit the pool into `spare_bytes`, or raise InputError if one request of full length would not fit."""
     size = args.block_size
     per_request, idle = -(-max_model_len // size), _CACHED_TOKENS // size
@@ -52,7 +57,7 @@ def plan_cache(args: EngineArgs, max_model_len: int, block_bytes: int, spare_byt
         )
         remedy = f"--max-model-len {blocks * size} would fit" if blocks else "no length would fit"
         raise InputError(f"a request of {max_model_len} tokens does not fit: {cause}; {remedy}")
-    return CacheConfig(size, blocks, block_bytes, idle)
+    return CacheConfig(size, blocks, block_bytes, idle if lazy else blocks, lazy)
 
 
 def _blocks_from_environment() -> int | None:

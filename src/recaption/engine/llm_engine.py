@@ -1,4 +1,4 @@
-"""QServe's `LLMEngine`: requests in, one token a sequence a step out."""
+"""QServe's `LLMEngine`: requests in, tokens out, step by step."""
 
 import dataclasses
 import itertools
@@ -13,10 +13,10 @@ from recaption.engine.beams import BeamSearch
 from recaption.engine.block_pool import BlockPool
 from recaption.engine.detokenizer import TokenBytes
 from recaption.engine.params import ProfilingConfig, SamplingParams, StreamParams
+from recaption.engine.passes import Passes
 from recaption.engine.request import Output, OutputRules, Request
 from recaption.engine.roster import Roster
 from recaption.engine.scheduler import Scheduler
-from recaption.engine.sequence import Plan, Sequence
 from recaption.engine.startup import ModelConfig, load_model
 from recaption.engine.streaming import Stream
 from recaption.errors import InputError
@@ -43,7 +43,7 @@ class LLMEngine:
             config.max_num_batched_tokens,
             prefix_cache=not engine_args.disable_prefix_cache,
         )
-        self._runner = loaded.runner
+        self.backend, self._close = loaded.backend, loaded.close
         self._benchmarking = engine_args.benchmarking
         self._rules = OutputRules(
             TextCodec(self.tokenizer),
@@ -54,6 +54,8 @@ class LLMEngine:
         )
         self._numbers = itertools.count()
         self._unfinished = Roster()
+        cheap_rows = 0 if engine_args.disable_speculation else loaded.cheap_rows
+        self.passes = Passes(self.scheduler, loaded.runner, self._unfinished, cheap_rows)
         _log.info("%s", self.describe())
         _log.info("%s", cache.describe())
 
@@ -117,15 +119,15 @@ class LLMEngine:
         return True
 
     def step(self) -> list[Output]:
-        """Advance, and report each sample or beam search that gained a token. Empty only when idle."""
+        """Advance, and report each token that a sample or beam search gained. Empty only when idle."""
         outputs: list[Output] = []
         while self._unfinished and not outputs:
-            outputs = self.run_pass() if self.ifb_mode else self._run_static_round()
+            outputs = self.run_pass() if self.ifb_mode else self.passes.run_round(self._is_profiling())
         return outputs
 
     def run_pass(self) -> list[Output]:
         """For this package's own use: one pass of an in-flight step. In mid-prompt it reports nothing."""
-        return self._run(self.scheduler.plan(), set())
+        return self.passes.run_next(self._is_profiling())
 
     def abort_request(self, request_key: Hashable | Iterable[Hashable]) -> None:
         """Drop every request with this key, or with one of these keys. Nothing is reported for them."""
@@ -134,7 +136,7 @@ class LLMEngine:
         if isinstance(request_key, Iterable) and not isinstance(request_key, str | bytes) and not found:
             keys = dict.fromkeys(request_key)
             found = [sequence for key in keys for sequence in self._unfinished.with_key(key)]
-        self._drop(found)
+        self.passes.drop(found)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._unfinished)
@@ -147,6 +149,14 @@ class LLMEngine:
         if not self.ifb_mode:
             longest = -(-self.model_config.max_model_len // self.cache_config.block_size)
             self.scheduler.reserved_blocks = min(init_num_blocks, longest)
+
+    def reset_prefix_cache(self) -> None:
+        """Forget the cached blocks that no request is using."""
+        self.scheduler.pool.forget_idle()
+
+    def close(self) -> None:
+        """End the other ranks of a tensor-parallel engine. That also happens when it is collected."""
+        self._close()
 
     def _prompt_tokens(self, prompt: str | None, token_ids: Iterable[int] | None) -> list[int]:
         if token_ids is not None:
@@ -168,56 +178,8 @@ class LLMEngine:
                 )
         return tokens
 
-    def _run_static_round(self) -> list[Output]:
-        """Give each sequence of the frozen batch one token. A new batch forms once the last has ended."""
-        forming = not self.scheduler.running
-        outputs: list[Output] = []
-        extended: set[Sequence] = set()
-        while (plan := self.scheduler.plan(admit=forming, resting=extended)).spans:
-            outputs += self._run(plan, extended)
-        return outputs
-
-    def _run(self, plan: Plan, extended: set[Sequence]) -> list[Output]:
-        """Run one pass, adding the sequences that gain a token to `extended`."""
-        profiling = self.profiling_mode or (self._benchmarking and not self.ifb_mode)
-        wanted = [(span.sequence, position) for span in plan.spans for position in span.wanted]
-        outputs: list[Output] = []
-        finished: list[Sequence] = []
-        searches: list[BeamSearch] = []
-        for (sequence, position), logits in zip(wanted, self._runner.run(plan), strict=True):
-            sample = self._unfinished[sequence]
-            if position + 1 < len(sequence.tokens):
-                sample.request.score_prompt(sample, position, logits)
-            elif isinstance(sample.request, BeamSearch):
-                if sample.request.offer(sample, logits):
-                    searches.append(sample.request)
-            else:
-                sample.request.extend(sample, logits, profiling)
-                extended.add(sequence)
-                outputs += sample.request.report(sample, profiling)
-                if sample.finish_reason:
-                    finished.append(sequence)
-        self.scheduler.commit(plan)
-        self._drop(finished)
-        return outputs + self._advance(searches, extended, profiling) if searches else outputs
-
-    def _advance(self, searches: list[BeamSearch], extended: set[Sequence], profiling: bool) -> list[Output]:
-        """Replace each search's beams by the next ones."""
-        outputs: list[Output] = []
-        forks: dict[Sequence, list[Sequence]] = {}
-        for search in searches:
-            children, reports = search.advance(profiling)
-            forks |= children
-            outputs += reports
-            self._unfinished.add(search.samples)
-            extended.update(beam.sequence for beam in search.samples)
-        self.scheduler.fork(forks)
-        self._unfinished.remove(forks)
-        return outputs
-
-    def _drop(self, sequences: list[Sequence]) -> None:
-        self.scheduler.remove(sequences)
-        self._unfinished.remove(sequences)
+    def _is_profiling(self) -> bool:
+        return self.profiling_mode or (self._benchmarking and not self.ifb_mode)
 
 
 def _is_hashable(key: object) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from recaption.engine.block_pool import ROOT_KEY, BlockPool, block_key, common_length
-from recaption.engine.sequence import Sequence, Span
+from recaption.engine.sequence import Sequence
 
 BlockName = bytes | tuple[bytes, int] | int
 """A block's key; or how it starts: its parent's key and its first token; or the group that it belongs to."""
@@ -24,10 +24,10 @@ class Prefixes:
     def __init__(self, pool: BlockPool, block_size: int, cache: bool) -> None:
         self._pool, self._block_size, self._cache = pool, block_size, cache
 
-    def publish(self, span: Span) -> None:
-        """Cache the blocks that a computed span has filled."""
-        sequence, size = span.sequence, self._block_size
-        for index in range(span.start // size, span.end // size if self._cache else 0):
+    def publish(self, sequence: Sequence, start: int, end: int) -> None:
+        """Cache the blocks that these computed positions have filled."""
+        size = self._block_size
+        for index in range(start // size, end // size if self._cache else 0):
             keys = self._keys(sequence)
             tokens = sequence.tokens[index * size : (index + 1) * size]
             self._pool.publish(sequence.blocks[index], keys[index], _parent(keys, index), tokens)

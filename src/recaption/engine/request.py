@@ -6,9 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recaption.engine.detokenizer import TokenBytes
-from recaption.engine.params import SamplingParams
-from recaption.engine.sampler import Logits, SamplingError, choose_token, log_probabilities, uniform
+from recaption.engine.params import GREEDY_BELOW, SamplingParams
+from recaption.engine.sampler import (
+    SamplingError,
+    accept,
+    choose_token,
+    fits_a_rule,
+    log_probabilities,
+    steered_rule,
+    uniform,
+)
 from recaption.engine.sequence import Sequence
+from recaption.kernels.picking import Logits, Pick, Rule
 from recaption.models.tokenizer import TextCodec
 
 Output = dict[str, Any]
@@ -62,10 +71,12 @@ class Request:
             *map(rules.codec.control_ids.get, self._stop_strings),
             *(() if params.ignore_eos else rules.eos_ids),
         }
-        self._end = min(len(prompt) + (params.max_tokens or rules.max_model_len), rules.max_model_len)
+        self.end = min(len(prompt) + (params.max_tokens or rules.max_model_len), rules.max_model_len)
         first_wanted = len(prompt) - 1 if params.prompt_logprobs is None else 0
         count = params.best_of or params.n
         self._ranks_samples, self._several = count > params.n, count > 1
+        self.is_scored = params.logprobs is not None or self._ranks_samples
+        self._fits_a_rule = fits_a_rule(params)
         starts = range(1 if params.num_beams > 1 else count)
         self.samples = [Sample(self, i, Sequence(list(prompt), first_wanted)) for i in starts]
 
@@ -73,19 +84,34 @@ class Request:
         token, top = sample.sequence.tokens[position + 1], self._params.prompt_logprobs or 0
         sample.prompt_logprobs[position + 1 :] = [log_probabilities(logits, token, top)]
 
-    def extend(self, sample: Sample, logits: Logits, profiling: bool) -> None:
-        """Add one token to the sample, and see whether that ends it."""
-        params, tokens = self._params, sample.sequence.tokens
-        draw = uniform(self._seed, sample.index, len(tokens))
-        scored = params.logprobs is not None or self._ranks_samples
-        row = logits.copy() if scored and params.logits_processors else logits
+    def rule(self, sample: Sample, position: int) -> Rule | None:
+        """How a device should pick the token after this position. None if that takes the host."""
+        if not self._fits_a_rule:
+            return None
+        tokens = sample.sequence.tokens
+        if position >= len(tokens):
+            tokens = tokens + sample.sequence.guess[: position + 1 - len(tokens)]
         try:
-            token = choose_token(row, params, tokens, self.prompt_length, draw)
+            return steered_rule(self._params, tokens, self.prompt_length, self._draw(sample, position + 1))
+        except SamplingError:
+            return None  # The host meets the error again, if the row is reached.
+
+    def extend(self, sample: Sample, pick: Pick | None, logits: Logits | None, profiling: bool) -> None:
+        """Add one token to the sample, from the device's pick or else the logits, and see if that ends it."""
+        params, tokens = self._params, sample.sequence.tokens
+        try:
+            if pick:
+                token = accept(pick, params, tokens, self.prompt_length)
+            else:
+                assert logits is not None
+                row = logits.copy() if self.is_scored and params.logits_processors else logits
+                token = choose_token(row, params, tokens, self.prompt_length, self._draw(sample, len(tokens)))
         except SamplingError as error:
             sample.finish_reason, sample.error = "error", str(error)
             return
         tokens.append(token)
-        if scored:
+        if self.is_scored:
+            assert logits is not None
             sample.logprobs.append(log_probabilities(logits, token, params.logprobs or 0))
         self._check_stop(sample, profiling)
 
@@ -99,11 +125,14 @@ class Request:
         else:
             yield self._output(sample.index, tokens=list(sample.sequence.tokens), finished=False)
 
+    def _draw(self, sample: Sample, position: int) -> float:
+        return 0.0 if self._params.temperature < GREEDY_BELOW else uniform(self._seed, sample.index, position)
+
     def _check_stop(self, sample: Sample, profiling: bool) -> None:
         tokens = sample.sequence.tokens
         if not profiling and (self._meets_stop_string(sample) or tokens[-1] in self._stop_ids):
             sample.finish_reason = "stop"
-        elif len(tokens) >= self._end:
+        elif len(tokens) >= self.end:
             sample.finish_reason = "length"
 
     def _output(self, index: int, **fields: Any) -> Output:

@@ -20,6 +20,9 @@ class Roster:
     def __getitem__(self, sequence: Sequence) -> Sample:
         return self._samples[sequence]
 
+    def get(self, sequence: Sequence) -> Sample | None:
+        return self._samples.get(sequence)
+
     def with_key(self, key: Hashable) -> list[Sequence]:
         return list(self._by_key.get(key, ()))
 

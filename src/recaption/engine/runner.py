@@ -1,52 +1,133 @@
 """Turns a plan into flat arrays and runs the model on them: the engine's only contact with a device."""
 
-from collections.abc import Iterator
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from recaption.engine.sequence import Plan
-from recaption.kernels.backend import PAGE_TOKENS, Batch, KVCache
+from recaption.kernels.backend import PAGE_TOKENS, Batch, GpuBackend, KVCache
+from recaption.kernels.picking import Logits, Pick, Rule
+from recaption.kernels.transfer import Download, upload
 from recaption.models.decoder import Decoder
 
-LOGIT_ROWS = 96
-"""Logits are made this many rows at a time, since a row is as wide as the vocabulary."""
+_HOST_LOGIT_ROWS, _DEVICE_LOGIT_ROWS = 96, 512
+_ALIGNMENT = 4
+
+
+def logit_rows(device: torch.device) -> int:
+    """Logits are made this many rows at a time, since a row is as wide as the vocabulary."""
+    return _DEVICE_LOGIT_ROWS if device.type == "cuda" else _HOST_LOGIT_ROWS
+
+
+@dataclass(frozen=True)
+class Picking:
+    """Tokens that the device will have picked once it has done the work queued so far."""
+
+    on_device: Tensor
+    wait: Callable[[], list[Pick]]
 
 
 class Runner:
-    def __init__(self, model: Decoder, cache: KVCache, block_size: int) -> None:
-        self._model, self._cache = model, cache
+    def __init__(self, model: Decoder, cache: KVCache, block_size: int, check: Callable[[], None]) -> None:
+        """`check` raises if results that have been waited for are void."""
+        self._model, self._cache, self._check = model, cache, check
         self._pages_per_block = block_size // PAGE_TOKENS
+        self._device = model.backend.device
+        self._picker = model.backend if isinstance(model.backend, GpuBackend) else None
 
-    def run(self, plan: Plan) -> Iterator[NDArray[np.float32]]:
-        """Run the pass, and return the logits of each span's wanted positions, in order."""
-        pages = self._pages_per_block
-        for source, target in plan.copies:
-            for page in range(pages):
-                self._cache.copy_page(source * pages + page, target * pages + page)
+    @property
+    def picks_on_device(self) -> bool:
+        return self._picker is not None
 
+    def launch(self, plan: Plan, earlier: Picking | None = None) -> Tensor:
+        """Start the pass. Return the states of its wanted positions, which hold until the next launch.
+
+        A guess of `~row` stands for the token in that row of `earlier`.
+        """
+        with self._on_device():
+            pages = self._pages_per_block
+            for source, target in plan.copies:
+                for page in range(pages):
+                    self._cache.copy_page(source * pages + page, target * pages + page)
+            tokens, wanted, *batch = self._upload(self._arrays(plan))
+            if earlier:
+                picked = earlier.on_device[:, 0].index_select(0, (~tokens).clamp_(min=0))
+                tokens = torch.where(tokens < 0, picked.int(), tokens)
+            return self._model.forward(tokens, Batch(*batch), self._cache, wanted)
+
+    def pick(self, states: Tensor, rules: Sequence[Rule]) -> Picking:
+        """Start picking a token for each state, without waiting for anything."""
+        assert self._picker
+        with self._on_device():
+            parts = [self._picker.pick(logits, rules[rows]) for rows, logits in self._logits(states)]
+            picks = parts[0] if len(parts) == 1 else torch.cat(parts)
+            download = Download(picks)
+        return Picking(picks, lambda: _as_picks(self._checked(download.wait())))
+
+    def outcomes(
+        self, states: Tensor, rules: Sequence[Rule] = (), shown: Sequence[bool] = ()
+    ) -> Iterator[tuple[Pick | None, Logits | None]]:
+        """Each state's logits, made when asked for. With rules: its pick, and its logits if `shown`."""
+        for rows, logits in self._logits(states):
+            if not (rules and self._picker):
+                yield from zip(itertools.repeat(None), self._checked(logits.cpu()).numpy())
+                continue
+            with self._on_device():
+                copies = iter(logits[torch.tensor(shown[rows])].cpu().numpy())
+                picks = _as_picks(self._checked(self._picker.pick(logits, rules[rows]).cpu()))
+            for pick, is_shown in zip(picks, shown[rows], strict=True):
+                yield pick, next(copies) if is_shown else None
+
+    def _logits(self, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        count = logit_rows(self._device)
+        for start in range(0, len(states), count):
+            with self._on_device():
+                logits = self._model.head(states[start : start + count])
+            yield slice(start, start + count), logits
+
+    def _checked(self, result: Tensor) -> Tensor:
+        self._check()
+        return result
+
+    def _on_device(self) -> contextlib.AbstractContextManager[Any]:
+        """Each thread has its own current card, and Triton launches on that."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext()
+
+    def _arrays(self, plan: Plan) -> list[NDArray[Any]]:
         tokens: list[int] = []
-        positions: list[int] = []
         wanted: list[int] = []
-        blocks = np.zeros((len(plan.spans), max(len(span.sequence.blocks) for span in plan.spans)), np.int32)
-        for its_blocks, span in zip(blocks, plan.spans, strict=True):
-            its_blocks[: len(span.sequence.blocks)] = span.sequence.blocks
-            tokens += span.sequence.tokens[span.start : span.end]
-            positions += range(span.start, span.end)
-            wanted += range(len(tokens) - len(span.wanted), len(tokens))
-        sequences = np.repeat(range(len(blocks)), [span.end - span.start for span in plan.spans])
-        page_table = (blocks[:, :, None] * pages + np.arange(pages)).reshape(len(blocks), -1)
+        blocks: list[int] = []
+        for sequence, start, end in plan.spans:
+            tokens += sequence.tokens[start:end]
+            tokens += sequence.guess[: max(end - len(sequence.tokens), 0)]
+            wanted += range(len(tokens) - end + max(start, sequence.first_wanted), len(tokens))
+            blocks += sequence.blocks
+        sizes = [(start, end - start, len(sequence.blocks)) for sequence, start, end in plan.spans]
+        starts, lengths, held = np.array(sizes).T
+        sequences = np.repeat(np.arange(len(lengths)), lengths)
+        positions = np.arange(len(tokens)) + (starts + lengths - lengths.cumsum())[sequences]
+        table = np.zeros((len(held), held.max()), np.int32)
+        table[np.arange(held.max()) < held[:, None]] = blocks
+        pages = self._pages_per_block
+        page_table = (table[:, :, None] * pages + np.arange(pages)).reshape(len(table), -1)
+        return [np.array(tokens), np.array(wanted), positions, sequences, page_table]
 
-        batch = Batch(self._tensor(positions), self._tensor(sequences), self._tensor(page_table))
-        return self._logits(
-            self._model.forward(self._tensor(tokens), batch, self._cache, self._tensor(wanted))
-        )
+    def _upload(self, arrays: list[NDArray[Any]]) -> list[Tensor]:
+        """In one copy, as int32."""
+        starts = [0, *itertools.accumulate(each.size + -each.size % _ALIGNMENT for each in arrays)]
+        flat = np.zeros(starts.pop(), np.int32)
+        for start, each in zip(starts, arrays, strict=True):
+            flat[start : start + each.size] = each.ravel()
+        whole = upload(flat, self._device)
+        return [whole[at : at + each.size].view(each.shape) for at, each in zip(starts, arrays, strict=True)]
 
-    def _logits(self, hidden: Tensor) -> Iterator[NDArray[np.float32]]:
-        for start in range(0, len(hidden), LOGIT_ROWS):
-            yield from self._model.head(hidden[start : start + LOGIT_ROWS]).cpu().numpy()
 
-    def _tensor(self, values: ArrayLike) -> Tensor:
-        return torch.from_numpy(np.asarray(values, np.int32)).to(self._model.backend.device)
+def _as_picks(rows: Tensor) -> list[Pick]:
+    return [Pick(int(token), int(likeliest), best) for token, likeliest, best in rows.tolist()]

@@ -1,14 +1,18 @@
-"""Picks a token from one row of logits. A row is handled alone, so its batch cannot reach the result."""
+"""From a request's parameters to the rule that picks its next token, and to its log-probabilities."""
 
+import contextlib
 import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from recaption.engine.params import GREEDY_BELOW, ArrayProcessor, LogitsProcessor, SamplingParams
-
-Logits = NDArray[np.float32]
+from recaption.engine.steering import Steering
+from recaption.kernels.picking import NO_EDITS, Logits, Pick, Rule, largest, penalise, pick_token
 
 
 class SamplingError(Exception):
@@ -21,22 +25,50 @@ def uniform(seed: int, sample: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
+def fits_a_rule(params: SamplingParams) -> bool:
+    """Whether its tokens can be picked without showing anyone the logits."""
+    return params.num_beams == 1 and all(
+        isinstance(each, Steering) for each in params.logits_processors or ()
+    )
+
+
+def steered_rule(params: SamplingParams, tokens: list[int], prompt_length: int, draw: float) -> Rule:
+    """For parameters that fit a rule."""
+    rule = _rule(params, tokens, prompt_length, draw)
+    if not params.logits_processors:
+        return rule
+    steerings, generated = cast(list[Steering], params.logits_processors), tokens[prompt_length:]
+    biases = NO_EDITS
+    with _blaming_processors():
+        for steering in steerings:
+            if more := steering.biases(generated):
+                both = {token: biases[token] + more[token] for token in biases.keys() & more.keys()}
+                biases = {**biases, **more, **both} if biases else more
+        return Rule(biases, steerings[-1].lean(generated), *rule[2:])
+
+
+def accept(pick: Pick, params: SamplingParams, tokens: list[int], prompt_length: int) -> int:
+    """The token that follows from what a steered rule picked."""
+    _check_finite(pick.best)
+    if not params.logits_processors:
+        return pick.token
+    with _blaming_processors():
+        forced = cast(Steering, params.logits_processors[-1]).overrule(tokens[prompt_length:], pick.likeliest)
+    return pick.token if forced is None else forced
+
+
 def choose_token(
     logits: Logits, params: SamplingParams, tokens: list[int], prompt_length: int, draw: float
 ) -> int:
-    """An `ArrayProcessor` may change `logits`."""
-    logits = _adjust(logits, params, tokens, prompt_length)
-    best = int(logits.argmax())  # NaN counts as the largest.
-    if not np.isfinite(logits[best]):
-        raise SamplingError(f"the largest logit is {logits[best]}")
-    if params.temperature < GREEDY_BELOW:
-        return best
-    with np.errstate(over="ignore", under="ignore"):
-        weights = np.exp((logits - logits[best]) * np.float32(1 / params.temperature))
-    if params.top_k == -1 and params.top_p == 1 and not params.min_p:
-        return _pick(weights, draw)
-    candidates = _candidates(weights, params)
-    return int(candidates[_pick(weights[candidates], draw)])
+    """On the host. An `ArrayProcessor` may change `logits`."""
+    if fits_a_rule(params):
+        pick = pick_token(logits, steered_rule(params, tokens, prompt_length, draw))
+        return accept(pick, params, tokens, prompt_length)
+    pick = pick_token(
+        _process(logits, params, tokens[prompt_length:]), _rule(params, tokens, prompt_length, draw)
+    )
+    _check_finite(pick.best)
+    return pick.token
 
 
 def best_continuations(
@@ -46,12 +78,12 @@ def best_continuations(
 
     As in transformers, processors and penalties work on log-probabilities, which are not normalized again.
     """
-    if not np.isfinite(best := logits.max()):
-        raise SamplingError(f"the largest logit is {best}")
-    scores = _adjust(logits - np.float32(_log_normalizer(logits)), params, tokens, prompt_length)
-    if not (best := scores.max()) < np.inf:
-        raise SamplingError(f"the largest logit is {best}")
-    ids = _largest(scores, count)
+    _check_finite(logits.max())
+    scores = _process(logits - np.float32(_log_normalizer(logits)), params, tokens[prompt_length:])
+    penalise(scores, _rule(params, tokens, prompt_length, 0))
+    if (best := scores.max()) != -np.inf:
+        _check_finite(best)
+    ids = largest(scores, count)
     ids = ids[scores[ids] > -np.inf]
     return list(zip(ids.tolist(), scores[ids].tolist(), strict=True))
 
@@ -59,7 +91,7 @@ def best_continuations(
 def log_probabilities(logits: Logits, token: int, top: int) -> dict[int, float]:
     """The model's own log-probabilities of `token` and of the `top` likeliest tokens, likeliest first."""
     normalizer = _log_normalizer(logits)
-    ids = _largest(logits, top).tolist() if top else []
+    ids = largest(logits, top).tolist() if top else []
     ids += [token] * (token not in ids)
     return dict(zip(ids, (logits[ids].astype(np.float64) - normalizer).tolist(), strict=True))
 
@@ -69,59 +101,40 @@ def _log_normalizer(logits: Logits) -> float:
     return float(best) + float(np.log(np.exp(logits - best).sum(dtype=np.float64)))
 
 
-def _adjust(logits: Logits, params: SamplingParams, tokens: list[int], prompt_length: int) -> Logits:
-    for processor in params.logits_processors or ():
-        try:
-            logits = _process(processor, tokens[prompt_length:], logits).reshape(len(logits))
-        except Exception as error:
-            raise SamplingError(f"a logits processor failed: {error!r}") from error
-    if params.repetition_penalty != 1:
-        logits, seen, penalty = logits.copy(), np.unique(tokens), np.float32(params.repetition_penalty)
-        logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    if (params.presence_penalty or params.frequency_penalty) and len(tokens) > prompt_length:
-        logits = logits.copy()
-        generated, counts = np.unique(tokens[prompt_length:], return_counts=True)
-        logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
+def _check_finite(best: float) -> None:
+    if not math.isfinite(best):
+        raise SamplingError(f"the largest logit is {best}")
+
+
+def _rule(params: SamplingParams, tokens: list[int], prompt_length: int, draw: float) -> Rule:
+    """All but the processors."""
+    penalties = dict.fromkeys(tokens, 0.0) if params.repetition_penalty != 1 else {}
+    if params.presence_penalty or params.frequency_penalty:
+        for token, count in Counter(tokens[prompt_length:]).items():
+            penalties[token] = params.presence_penalty + params.frequency_penalty * count
+    temperature = 0.0 if params.temperature < GREEDY_BELOW else params.temperature
+    limits = params.top_k, params.top_p, params.min_p
+    return Rule(NO_EDITS, None, params.repetition_penalty, penalties, temperature, *limits, draw)
+
+
+@contextlib.contextmanager
+def _blaming_processors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise SamplingError(f"a logits processor failed: {error!r}") from error
+
+
+def _process(logits: Logits, params: SamplingParams, generated: list[int]) -> Logits:
+    with _blaming_processors():
+        for processor in params.logits_processors or ():
+            logits = _call(processor, list(generated), logits).reshape(len(logits))
     return logits
 
 
-def _process(processor: LogitsProcessor, generated: list[int], logits: Logits) -> Logits:
+def _call(processor: LogitsProcessor, generated: list[int], logits: Logits) -> Logits:
     if isinstance(processor, ArrayProcessor):
         return processor(generated, logits)
     processed = processor(generated, torch.from_numpy(logits.copy()))
     # A copy, since the next processor may write to it, and the caller may keep the tensor.
     return torch.as_tensor(processed).detach().to("cpu", torch.float32, copy=True).numpy()
-
-
-def _largest(values: Logits, count: int) -> NDArray[np.intp]:
-    """The indices of the largest values, in falling order; ties go to the lower index."""
-    count = min(count, len(values))
-    floor = np.partition(values, -count)[-count]
-    indices = np.flatnonzero(values >= floor)
-    # Those at the floor need no sorting, and after a mask they are nearly the whole vocabulary.
-    above = values[indices] > floor
-    return np.concatenate([_falling(values, indices[above]), indices[~above][:count]])[:count]
-
-
-def _falling(values: Logits, indices: NDArray[np.intp]) -> NDArray[np.intp]:
-    return indices[np.argsort(-values[indices], kind="stable")]
-
-
-def _candidates(weights: Logits, params: SamplingParams) -> NDArray[np.intp]:
-    """What top-k, then top-p, then min-p leave. The largest weight is 1."""
-    if params.top_k != -1:
-        ids = _largest(weights, params.top_k)
-        total = weights[ids].sum(dtype=np.float64)
-    else:
-        total = weights.sum(dtype=np.float64)
-        # Tokens below this floor together weigh less than top-p cuts off, so they need no sorting.
-        floor = max(params.min_p, float((1 - params.top_p) * total / len(weights)))
-        ids = _falling(weights, np.flatnonzero(weights >= floor))
-    if params.top_p < 1:
-        ids = ids[: np.searchsorted(weights[ids].cumsum(dtype=np.float64), params.top_p * total) + 1]
-    return ids[weights[ids] >= params.min_p]
-
-
-def _pick(weights: Logits, draw: float) -> int:
-    cumulative = weights.cumsum(dtype=np.float64)
-    return int(np.searchsorted(cumulative, draw * cumulative[-1], side="right"))

@@ -16,6 +16,8 @@ class Counters:
     computed_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
@@ -49,7 +51,7 @@ class Scheduler:
         if admit and (self.counters.preemptions == preemptions or not plan.spans):
             self._admit_waiting(plan, budget)
         # Parked beams may hold the very blocks that the beam they wait for needs.
-        while not plan.spans and self.running and all(sequence.parked for sequence in self.running):
+        while not plan.spans and self.running and all(_is_parked_beam(each) for each in self.running):
             self._preempt_youngest()
             if admit:
                 self._admit_waiting(plan, budget)
@@ -61,7 +63,7 @@ class Scheduler:
         A caller that queues work only then keeps the choice of what runs next, and loses no speed.
         """
         seats, counted = Seats(self.running), 0
-        budget = self._token_budget - sum(len(each.tokens) - each.computed for each in self.running)
+        budget = self._token_budget - sum(max(len(each.tokens) - each.computed, 1) for each in self.running)
         while True:
             while counted < len(self.waiting):
                 sequence = self.waiting[counted]
@@ -79,15 +81,40 @@ class Scheduler:
         rank = ranks.seats[owner]
         return all(rank < ranks[each] for each in self.waiting) and rank <= max(ranks.values(), default=0)
 
+    def add_draft(self, plan: Plan, index: int, draft: list[int]) -> int:
+        """Lengthen a span that ends its sequence by as much of a draft as fits, and say how much."""
+        sequence, start, end = plan.spans[index]
+        room = (len(sequence.blocks) + self.pool.free) * self._block_size - end
+        sequence.guess = draft[: min(room, self._token_budget - plan.rows)]
+        while len(sequence.blocks) < self._blocks_for(sequence):
+            sequence.blocks.append(self.pool.allocate())
+        plan.spans[index] = Span(sequence, start, sequence.length)
+        self.counters.drafted_tokens += len(sequence.guess)
+        return len(sequence.guess)
+
     def commit(self, plan: Plan) -> None:
-        """Record that a plan has run."""
+        """Record that a plan has been launched. Later passes see what it writes."""
         self.counters.passes += 1
-        for span in plan.spans:
-            sequence = span.sequence
-            sequence.computed = span.end
-            sequence.first_wanted = max(sequence.first_wanted, span.end)
-            self.counters.computed_tokens += span.end - span.start
-            self._prefixes.publish(span)
+        for sequence, start, end in plan.spans:
+            sequence.computed = end
+            sequence.first_wanted = max(sequence.first_wanted, end)
+            self._count_computed(sequence, start, min(end, len(sequence.tokens)))
+
+    def settle(self, sequence: Sequence, picked: int | None = None) -> None:
+        """Compare its first guess with the token just gained. `picked` is what a `~row` became."""
+        guess, position = sequence.guess.pop(0), len(sequence.tokens) - 1
+        if sequence.tokens[position] != (picked if guess < 0 else guess):
+            self.rewind(sequence, position)
+        elif sequence.computed > position:
+            self.counters.accepted_tokens += guess >= 0
+            self._count_computed(sequence, position, position + 1)
+
+    def rewind(self, sequence: Sequence, position: int) -> None:
+        """Have it computed again from this position on, without guesses."""
+        position = min(position, len(sequence.tokens) - 1)
+        sequence.guess.clear()
+        sequence.computed = min(sequence.computed, position)
+        sequence.first_wanted = min(sequence.first_wanted, position)
 
     def fork(self, children: Mapping[Sequence, Collection[Sequence]]) -> None:
         """Put in each parked sequence's place its children, if any, which take over its blocks."""
@@ -109,6 +136,11 @@ class Scheduler:
             self.waiting = deque(sequence for sequence in self.waiting if sequence not in gone)
         for sequence in sequences:
             self._release(sequence)
+
+    def _count_computed(self, sequence: Sequence, start: int, end: int) -> None:
+        """A guess counts only once it has proved right."""
+        self.counters.computed_tokens += end - start
+        self._prefixes.publish(sequence, start, end)
 
     def _share_out(self) -> None:
         """Put both queues in order of rank, and let later ranks give way to the first that is waiting."""
@@ -136,7 +168,7 @@ class Scheduler:
         return budget
 
     def _add_span(self, plan: Plan, sequence: Sequence, budget: int) -> int:
-        length = min(len(sequence.tokens) - sequence.computed, budget)
+        length = min(sequence.length - sequence.computed, budget)
         plan.spans.append(Span(sequence, sequence.computed, sequence.computed + length))
         return length
 
@@ -206,8 +238,12 @@ class Scheduler:
         return max(self._blocks_for(sequence), self.reserved_blocks) - shared
 
     def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self._block_size)
+        return -(-sequence.length // self._block_size)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
+
+
+def _is_parked_beam(sequence: Sequence) -> bool:
+    return sequence.parked and sequence.group is not None

@@ -1,6 +1,7 @@
 """What the scheduler knows of a request: integers only."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(eq=False)
@@ -20,11 +21,17 @@ class Sequence:
     """How many sequences the group may grow to."""
     owner: int = 0
     """Different owners get equal shares of the batch."""
+    guess: list[int] = field(default_factory=list)
+    """What may follow `tokens`: a draft, or `~row` for the token that the device is picking in that row."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + len(self.guess)
 
     @property
     def parked(self) -> bool:
-        """It has given all its logits, and waits for the rest of its group before it is forked."""
-        return self.first_wanted >= len(self.tokens)
+        """It has given all its logits: a beam that waits to be forked, or one that awaits its last token."""
+        return self.first_wanted >= len(self.tokens) + len(self.guess)
 
     def child(self, token: int) -> "Sequence":
         """A sequence one token longer, for `Scheduler.fork` to give this one's blocks to."""
@@ -34,8 +41,7 @@ class Sequence:
         )
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """Positions of one sequence to compute: a prompt chunk is a long span, a decode has length 1."""
 
     sequence: Sequence
@@ -54,3 +60,7 @@ class Plan:
 
     spans: list[Span] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return sum(span.end - span.start for span in self.spans)

@@ -5,26 +5,31 @@ import logging
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from recaption.engine.args import EngineArgs
 from recaption.engine.cache_layout import CacheLayout
+from recaption.engine.graphs import graph_sizes, with_graphs
 from recaption.engine.identity import ModelFolders, choose_precision, locate_model
 from recaption.engine.kv_plan import CacheConfig, plan_cache, spare_memory
 from recaption.engine.leader import Leader, rank_devices
 from recaption.engine.ranks import Ranks
 from recaption.engine.replay import lead
-from recaption.engine.runner import LOGIT_ROWS, Runner
+from recaption.engine.runner import Runner, logit_rows
+from recaption.engine.warm_up import check_kernels, working_bytes
 from recaption.errors import InputError
-from recaption.kernels.backend import HEAD_MULTIPLE, PAGE_TOKENS, Backend, KVCache
-from recaption.kernels.choice import choose_backend
+from recaption.kernels.backend import HEAD_MULTIPLE, PAGE_TOKENS, Backend, GpuBackend, KVCache
+from recaption.kernels.choice import choose_backend, worker_device
 from recaption.kernels.host import usable_cpus
+from recaption.kernels.matrices import FloatGroupMatrix, Int4Matrix, Int8Matrix, Matrix
 from recaption.kernels.memory import return_freed_memory
 from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
 from recaption.models.decoder import Decoder
+from recaption.models.dummy import RandomCheckpoint, has_tokenizer, numbering_tokenizer
 from recaption.models.loader import DecoderLoader
 from recaption.models.projections import Projections
 from recaption.models.split import Split, check_size
@@ -35,7 +40,7 @@ from recaption.quant.precision import PER_CHANNEL, Precision
 
 _log = logging.getLogger("recaption")
 
-DEFAULT_TOKEN_BUDGET = 768
+DEFAULT_TOKEN_BUDGET, DEFAULT_GPU_TOKEN_BUDGET = 768, 2048
 # Larger passes are no faster, and QServe's scripts ask for 262,144 tokens, whose activations fill memory.
 MAX_TOKEN_BUDGET = 8192
 
@@ -58,8 +63,8 @@ class LoadedModel:
     eos_ids: frozenset[int]
     runner: Runner
     backend: Backend
-    check: Callable[[], None]
-    """Raises if a rank is lost. Call it after waiting for a pass's results, which are void if it does."""
+    cheap_rows: int
+    """How many rows a pass can have and cost little more than one row does. 0 rules drafts out."""
     close: Callable[[], None]
     """Ends the other ranks. That also happens once the runner is collected, and at exit."""
 
@@ -70,6 +75,7 @@ class ModelPart:
 
     model_config: ModelConfig
     config: DecoderConfig
+    weight_bits: int
     decoder: Decoder
     layout: CacheLayout
     spare_bytes: int
@@ -88,7 +94,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
     check_size(config, size)
     ranks = Leader(args, folders, devices) if size > 1 else Ranks()
     with ranks.in_step():
-        tokenizer = load_tokenizer(folders.tokenizer, args.tokenizer_mode == "slow", args.trust_remote_code)
+        tokenizer = _load_tokenizer(args, folders.tokenizer, config)
         part, cache_config, cache = start_rank(args, folders, backend, ranks)
     decoder = part.decoder
     if isinstance(ranks, Leader):
@@ -98,9 +104,9 @@ def load_model(args: EngineArgs) -> LoadedModel:
         cache_config,
         tokenizer,
         (config.eos_token_ids | {tokenizer.eos_token_id}) - {None},
-        Runner(decoder, cache, args.block_size),
+        Runner(decoder, cache, args.block_size, ranks.check),
         backend,
-        ranks.check,
+        _cheap_rows(backend, part.weight_bits),
         ranks.close,
     )
 
@@ -109,9 +115,30 @@ def start_rank(
     args: EngineArgs, folders: ModelFolders, backend: Backend, ranks: Ranks
 ) -> tuple[ModelPart, CacheConfig, KVCache]:
     """Every rank runs this, at the same time."""
-    part = _load_part(args, folders, backend, ranks)
-    cache_config = _plan(args, part.model_config.max_model_len, part.layout, part.spare_bytes)
-    cache = part.layout.allocate(backend, cache_config.num_blocks * args.block_size // PAGE_TOKENS)
+    try:
+        part = _load_part(args, folders, backend, ranks)
+        limits, spare, device = part.model_config, part.spare_bytes, backend.device
+        uses_graphs = _uses_graphs(args, backend, part.layout)
+        if device.type == "cuda":
+            budget = limits.max_num_batched_tokens
+            sizes = [*graph_sizes(budget), budget] if isinstance(backend, GpuBackend) else [budget]
+            needed = working_bytes(part.decoder, part.layout, sizes, ranks.split.rank == 0, uses_graphs)
+            spare = agree_on_spare(args, device, ranks, needed)
+        cache_config = _plan(args, limits.max_model_len, part.layout, spare, device)
+        cache = part.layout.allocate(backend, cache_config.num_blocks * args.block_size // PAGE_TOKENS)
+        if uses_graphs:
+            pages = -(-limits.max_model_len // args.block_size) * args.block_size // PAGE_TOKENS
+            decoder = with_graphs(
+                part.decoder, cache, limits.max_num_batched_tokens, args.max_num_seqs, pages
+            )
+            torch.cuda.empty_cache()  # What the rehearsals left is of use to their own stream only.
+            limits = dataclasses.replace(limits, kernels=f"{limits.kernels}, in CUDA graphs")
+            part = dataclasses.replace(part, decoder=decoder, model_config=limits)
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"{backend.device} ran out of memory at start-up: lower --max-num-batched-tokens or "
+            "--gpu-memory-utilization, or stop what else uses the card"
+        ) from error
     ranks.gather(0)  # So that a follower's failure to start is an error here, not in the first pass.
     return part, cache_config, cache
 
@@ -121,14 +148,16 @@ def _load_part(args: EngineArgs, folders: ModelFolders, backend: Backend, ranks:
     max_model_len = args.max_model_len or config.context_length
     if max_model_len > config.context_length:
         raise InputError(f"max_model_len {max_model_len} is more than the model's {config.context_length}")
-    stored = recognise(folders.weights)
+    stored = None if args.load_format == "dummy" else recognise(folders.weights)
     precision, group_size = choose_precision(args, stored)
     if stored and config.head_size % HEAD_MULTIPLE:
         raise InputError(
             f"{folders.config / 'config.json'}: the head size of a quantized checkpoint must be "
             f"a multiple of {HEAD_MULTIPLE}, not {config.head_size}"
         )
-    checkpoint = Checkpoint(folders.weights)
+    checkpoint = (
+        RandomCheckpoint(backend.device) if args.load_format == "dummy" else Checkpoint(folders.weights)
+    )
 
     dtype_name = args.resolved_dtype()
     dtype = getattr(torch, config.stored_dtype if dtype_name == "auto" else dtype_name)
@@ -140,11 +169,16 @@ def _load_part(args: EngineArgs, folders: ModelFolders, backend: Backend, ranks:
     layout = CacheLayout(shape, precision.kv_bits, dtype, config.rotary_table(max_model_len))
 
     # Planned before the weights are read, so that a job that cannot fit says so at once.
-    budget = min(args.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET, MAX_TOKEN_BUDGET)
-    needed = loader.weight_bytes() + _activation_bytes(config, budget, split)
+    default_budget = DEFAULT_GPU_TOKEN_BUDGET if backend.device.type == "cuda" else DEFAULT_TOKEN_BUDGET
+    budget = min(args.max_num_batched_tokens or default_budget, MAX_TOKEN_BUDGET)
+    needed = loader.weight_bytes() + _activation_bytes(config, budget, split, backend.device)
     ranks.connect(backend.device)
     spare = agree_on_spare(args, backend.device, ranks, needed)
-    _plan(args, max_model_len, layout, spare)
+    if spare < 0 and backend.device.type == "cuda":
+        raise InputError(_too_large(backend.device, needed, args))
+    _plan(args, max_model_len, layout, spare, backend.device)
+    if backend.device.type == "cuda" and isinstance(backend, GpuBackend):
+        check_kernels(backend, config, layout, _weight_kind(precision, stored))
 
     if split.rank == 0:
         _warn_of_rounding(args, precision, group_size, stored)
@@ -161,7 +195,7 @@ def _load_part(args: EngineArgs, folders: ModelFolders, backend: Backend, ranks:
     if split.size > 1:
         kernels += f", in the first of {split.size} ranks"
     summary = ModelConfig(str(args.model), precision.name, kernels, config.vocab_size, max_model_len, budget)
-    return ModelPart(summary, config, decoder, layout, spare)
+    return ModelPart(summary, config, precision.weight_bits, decoder, layout, spare)
 
 
 def agree_on_spare(args: EngineArgs, device: torch.device, ranks: Ranks, needed: int) -> int:
@@ -172,22 +206,60 @@ def agree_on_spare(args: EngineArgs, device: torch.device, ranks: Ranks, needed:
     return min(ranks.gather(free - needed)) * ranks.split.size
 
 
-def _plan(args: EngineArgs, max_model_len: int, layout: CacheLayout, spare_bytes: int) -> CacheConfig:
+def _plan(
+    args: EngineArgs, max_model_len: int, layout: CacheLayout, spare_bytes: int, device: torch.device
+) -> CacheConfig:
     block_bytes = layout.page_bytes * (args.block_size // PAGE_TOKENS) * args.tensor_parallel_size
-    return plan_cache(args, max_model_len, block_bytes, spare_bytes)
+    return plan_cache(args, max_model_len, block_bytes, spare_bytes, lazy=device.type == "cpu")
 
 
 def start_backend(args: EngineArgs) -> Backend:
     threads = args.threads or usable_cpus()
     if args.threads or threads < torch.get_num_threads():  # torch does not see a container's CPU quota.
         torch.set_num_threads(threads)
-    return choose_backend(args.device, args.kernels, threads)
+    device = worker_device(args.device, args.kernels, args.local_rank, args.tensor_parallel_size)
+    return choose_backend(device, args.kernels, threads)
+
+
+def _load_tokenizer(args: EngineArgs, folder: Path, config: DecoderConfig) -> Any:
+    if args.load_format == "dummy" and not args.tokenizer and not has_tokenizer(folder):
+        return numbering_tokenizer(config.vocab_size)
+    return load_tokenizer(folder, args.tokenizer_mode == "slow", args.trust_remote_code)
+
+
+def _uses_graphs(args: EngineArgs, backend: Backend, layout: CacheLayout) -> bool:
+    """A float32 cache is plain torch's, which reads positions on the host."""
+    is_on_card = backend.device.type == "cuda" and isinstance(backend, GpuBackend)
+    has_own_cache = layout.bits < 16 or layout.float_dtype.itemsize == 2
+    return is_on_card and has_own_cache and not args.enforce_eager and args.tensor_parallel_size == 1
+
+
+def _cheap_rows(backend: Backend, weight_bits: int) -> int:
+    if weight_bits == 16:  # Float sums depend on the batch, so drafts could change a token.
+        return 0
+    return 64 if backend.device.type == "cuda" else {8: 6, 4: 3}[weight_bits]
+
+
+def _weight_kind(precision: Precision, stored: Quantization | None) -> type[Matrix] | None:
+    if precision.weight_bits != 4:
+        return Int8Matrix if precision.weight_bits == 8 else None
+    return FloatGroupMatrix if stored and stored.format not in (Format.OWN, Format.QSERVE) else Int4Matrix
+
+
+def _too_large(device: torch.device, needed: int, args: EngineArgs) -> str:
+    free = max(spare_memory(device, args.gpu_memory_utilization), 0)
+    return (
+        f"the model needs {needed / 2**30:.1f} GiB of {device}, which has {free / 2**30:.1f} GiB to give: "
+        "use 4-bit weights or a larger --tensor-parallel-size, or raise --gpu-memory-utilization"
+    )
 
 
 def _warn_of_rounding(
     args: EngineArgs, precision: Precision, group_size: int, stored: Quantization | None
 ) -> None:
-    if stored is None and 4 in (precision.weight_bits, precision.kv_bits):
+    if args.load_format == "dummy":
+        _log.warning("the weights are random (--load-format dummy), so the text means nothing")
+    elif stored is None and 4 in (precision.weight_bits, precision.kv_bits):
         groups = " --group-size -1" if precision.weight_bits == 4 and group_size == PER_CHANNEL else ""
         _log.warning(
             "%s on plain weights rounds to 4 bits without calibration, which costs accuracy; for a better "
@@ -206,7 +278,7 @@ def _warn_of_rounding(
         )
 
 
-def _activation_bytes(config: DecoderConfig, budget: int, split: Split) -> int:
+def _activation_bytes(config: DecoderConfig, budget: int, split: Split, device: torch.device) -> int:
     """A generous bound on what a forward pass holds at one time."""
-    logits = 0 if split.rank else 2 * LOGIT_ROWS * config.vocab_size
+    logits = 0 if split.rank else 2 * logit_rows(device) * config.vocab_size
     return 4 * (budget * 4 * (config.hidden_size + config.intermediate_size // split.size) + logits)

@@ -34,7 +34,7 @@ class Stream(Request):
     def _check_stop(self, sample: Sample, profiling: bool) -> None:
         tokens, known, offset = sample.sequence.tokens, self._rules.token_bytes, self._decoded.length
         token = tokens[-1]
-        ends, full = token in self._stop_ids, len(tokens) >= self._end
+        ends, full = token in self._stop_ids, len(tokens) >= self.end
         text = self._decoded.add(b"" if token in known.special_ids else known[token], last=ends or full)
         self._added = {"token": token, "text": text, "offset": offset}
         if ends or self._decoded.stopped:

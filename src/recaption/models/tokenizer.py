@@ -36,6 +36,10 @@ class TextCodec:
         by_length = sorted(self.control_ids, key=len, reverse=True)
         self._control = re.compile("(" + ("|".join(map(re.escape, by_length)) or "(?!)") + ")")
         self._mark = secrets.token_hex(16)
+        # Text before one of these is tokenized without regard to what follows.
+        self._breaks = {t.content for t in added.values() if not (t.lstrip or t.single_word or t.normalized)}
+        self._last_prompt = ""
+        self._opening: tuple[str, list[int]] = "", []
 
     def encode(self, prompt: str) -> list[int]:
         """With the tokenizer's own special tokens, but never a second BOS."""
@@ -55,7 +59,7 @@ class TextCodec:
         if self._mark not in prompt:
             if add_special_tokens:
                 return self.encode(prompt)
-            return list(self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False))
+            return self._encode_after_opening(prompt)
         ids = []
         for index, piece in enumerate(self._control.split(prompt)):
             ids += [self.control_ids[piece]] if index % 2 else self._encode_plain(self.unshield(piece))
@@ -70,6 +74,18 @@ class TextCodec:
         pairs = enumerate(itertools.pairwise(ids), 1) if spaces_between_special else ()
         cuts = [0, *(at for at, pair in pairs if self._special_ids.issuperset(pair)), len(ids)]
         return " ".join(decode(ids[start:end]) for start, end in itertools.pairwise(cuts))
+
+    def _encode_after_opening(self, prompt: str) -> list[int]:
+        """Prompts open with the same instruction and examples, which are most of the work of tokenizing."""
+        encode = functools.partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        last, self._last_prompt = self._last_prompt, prompt
+        for control in reversed(list(self._control.finditer(prompt))):
+            if control[0] in self._breaks and last.startswith(prompt[: control.end()]):
+                text, (known, ids) = prompt[: control.start()], self._opening
+                if text != known:
+                    self._opening = text, (ids := encode(text))
+                return [*ids, *encode(prompt[control.start() :])]
+        return list(encode(prompt))
 
     def _encode_plain(self, text: str) -> list[int]:
         if self._plain_tokenizer is None:

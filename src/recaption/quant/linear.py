@@ -1,5 +1,6 @@
 """Linear layers, one a weight precision. Each takes in the norm before it and the gate after it."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -28,17 +29,26 @@ def quantized_linear(
     separate = [quantized_linear(backend, [part], None, norm, gated=False) for part in parts]
 
     def linear(x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        return _finish(torch.cat([each(x) for each in separate], dim=1), bias, gated, add_to)
+        return _finish(
+            torch.cat([each(x) for each in separate], dim=1), bias, gate if gated else None, add_to
+        )
 
     return linear
 
 
-def _finish(y: Tensor, bias: Tensor | None, gated: bool, add_to: Tensor | None) -> Tensor:
+def _finish(
+    y: Tensor, bias: Tensor | None, gating: Callable[[Tensor], Tensor] | None, add_to: Tensor | None
+) -> Tensor:
     if bias is not None:
         y += bias
-    if gated:
-        y = gate(y)
+    if gating:
+        y = gating(y)
     return y if add_to is None else add_to.add_(y)
+
+
+def _float_gate(stacked: Tensor) -> Tensor:
+    gates, ups = stacked.chunk(2, dim=1)
+    return functional.silu(gates) * ups
 
 
 class FloatLinear:
@@ -49,7 +59,7 @@ class FloatLinear:
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         y = self._multiply((self._norm(x) if self._norm else x).to(self._weight.dtype))
-        return _finish(y, self._bias, self._gated, add_to)
+        return _finish(y, self._bias, _float_gate if self._gated else None, add_to)
 
     def _multiply(self, x: Tensor) -> Tensor:
         if x.is_cpu and x.dtype != torch.float32 and len(x) > 4:

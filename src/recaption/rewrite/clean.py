@@ -51,8 +51,9 @@ def clean_source(text: str) -> str:
 
 
 def clean_answer(text: str) -> str:
-    text = _THOUGHT_START.split(_THOUGHT_END.split(text)[-1])[0]
-    text = _SPECIAL_TOKENS.sub("", text)
+    if "<" in text or "[" in text:
+        text = _THOUGHT_START.split(_THOUGHT_END.split(text)[-1])[0]
+        text = _SPECIAL_TOKENS.sub("", text)
     for _ in range(_MOST_LAYERS):
         if (inner := _unwrap(_without_word_count(_without_preamble(text.strip().strip(_BLANK))))) == text:
             break
@@ -78,6 +79,8 @@ def _without_word_count(text: str) -> str:
 
 
 def _unwrap(text: str) -> str:
+    if text[:1].isalnum():  # Steering cleans an answer at every token, and nearly all start so.
+        return text
     if fenced := _FENCED.fullmatch(text):
         return (fenced[1] or fenced[3] or "").strip()
     # An answer that was ended after its first sentence never closed its wrapping quote.

@@ -66,7 +66,7 @@ def _short_stem(term: str) -> str:
 
 
 def content_stems(text: str) -> set[str]:
-    return {stem(term) for term in terms(text) if term not in FUNCTION_WORDS}
+    return set(map(stem, set(terms(text)) - FUNCTION_WORDS))
 
 
 def later_stems(source: str) -> set[str]:

@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from recaption.engine.params import ArrayProcessor, LogitsProcessor
-from recaption.engine.sampler import Logits
+from recaption.engine.params import LogitsProcessor
+from recaption.engine.steering import Biases, Steering
+from recaption.kernels.picking import NO_EDITS, Lean
 from recaption.rewrite.budget import Budget
 from recaption.rewrite.clean import clean_answer
 from recaption.rewrite.generator import ChatRequest
@@ -23,13 +23,16 @@ RELUCTANCE, COVER_UNTIL = 3.0, 0.75
 """The full stop's handicap while the answer only restates the source's first sentence, up to this share."""
 _COVERING_WORDS, _WORTH_COVERING = 2, 8
 _FEWEST_WORDS = 3
+_FULL_STOPS = tuple(FULL_STOPS)
 
 
 class Vocabulary:
     """What steering needs to know of a tokenizer."""
 
     def __init__(self, tokenizer: Any, end_token: int | None) -> None:
-        self.decode: Callable[[list[int]], str] = lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
+        # This runs for every token, and transformers' wrapper takes longer than the decoding.
+        decode = getattr(tokenizer, "backend_tokenizer", tokenizer).decode
+        self.decode: Callable[[list[int]], str] = lambda ids: decode(ids, skip_special_tokens=False)
         self.encode: Callable[[str], list[int]] = lambda text: tokenizer.encode(
             text, add_special_tokens=False, verbose=False
         )
@@ -46,12 +49,12 @@ class Vocabulary:
 
     def _last_tokens(self, endings: Collection[str]) -> list[int]:
         last = {ending: self.encode(f"a{ending}")[-1] for ending in endings}
-        return [token for ending, token in last.items() if self.decode([token]) == ending]
+        return sorted({token for ending, token in last.items() if self.decode([token]) == ending})
 
 
 def steering_for(request: ChatRequest, vocabulary: Vocabulary) -> list[LogitsProcessor]:
     processors: list[LogitsProcessor] = (
-        [Avoid(vocabulary.whole_words(request.avoid))] if request.avoid else []
+        [Biases(dict.fromkeys(vocabulary.whole_words(request.avoid), -math.inf))] if request.avoid else []
     )
     if request.source_bias:
         processors.append(
@@ -63,32 +66,20 @@ def steering_for(request: ChatRequest, vocabulary: Vocabulary) -> list[LogitsPro
     return processors
 
 
-class Avoid(ArrayProcessor):
-    def __init__(self, tokens: list[int]) -> None:
-        self._tokens = np.array(tokens, np.intp)
-
-    def __call__(self, generated: list[int], logits: Logits) -> Logits:
-        logits[self._tokens] = -np.inf
-        return logits
-
-
-class FollowSource(ArrayProcessor):
+class FollowSource(Steering):
     """Where a model wavers between the source's phrase and one of its own, the source's is the true one."""
 
     def __init__(self, source: list[int], bonus: float, never: Collection[int]) -> None:
-        pairs = [pair for pair in itertools.pairwise(source) if pair[1] not in never]
-        self._before, self._after = np.array(pairs, np.intp).reshape(-1, 2).T
-        self._bonus = bonus
+        self._followers: dict[int, dict[int, float]] = {}
+        for before, after in itertools.pairwise(source):
+            if after not in never:
+                self._followers.setdefault(before, {})[after] = bonus
 
-    def __call__(self, generated: list[int], logits: Logits) -> Logits:
-        if generated:
-            logits[self._after[self._before == generated[-1]]] += (
-                self._bonus
-            )  # Once, however often it follows.
-        return logits
+    def biases(self, generated: list[int]) -> Mapping[int, float]:
+        return self._followers.get(generated[-1], NO_EDITS) if generated else NO_EDITS
 
 
-class OneSentence(ArrayProcessor):
+class OneSentence(Steering):
     """Favour a full stop where the model could end anyway, more as the budget runs out. Then end."""
 
     def __init__(self, budget: Budget, vocabulary: Vocabulary, to_cover: str = "") -> None:
@@ -96,35 +87,35 @@ class OneSentence(ArrayProcessor):
         later = later_stems(to_cover)
         self._later = later if len(later) >= _WORTH_COVERING else set()
 
-    def __call__(self, generated: list[int], logits: Logits) -> Logits:
-        if not generated:
-            return logits
+    def lean(self, generated: list[int]) -> Lean | None:
         words = self._vocabulary
-        likeliest = int(logits.argmax())
-        if words.end_token is not None and self._would_start_another(generated, likeliest):
-            best = logits[likeliest]
-            logits.fill(-np.inf)
-            logits[words.end_token] = best
-        elif self._budget and words.full_stops:
-            text = clean_answer(words.decode(generated))
-            if not text.rstrip(CLOSERS).endswith(tuple(FULL_STOPS)) and (
-                bonus := self._bonus(text, likeliest)
-            ):
-                # Lowering the rest is the same to a sampler, and keeps beams from running long to earn it.
-                logits -= max(bonus, 0)
-                logits[words.quoted_stops if is_quoting(text) else words.full_stops] += bonus
-        return logits
-
-    def _bonus(self, text: str, likeliest: int) -> float:
-        used = self._budget.share_used(text)
+        if not (generated and self._budget and words.full_stops):
+            return None
+        text = clean_answer(words.decode(generated))
+        if text.rstrip(CLOSERS).endswith(_FULL_STOPS):
+            return None
+        stops, used = (
+            words.quoted_stops if is_quoting(text) else words.full_stops,
+            self._budget.share_used(text),
+        )
         if self._later and used < COVER_UNTIL and len(self._later & content_stems(text)) < _COVERING_WORDS:
-            return -RELUCTANCE
-        most = CLAUSE_END_BONUS if likeliest in self._vocabulary.commas else MID_CLAUSE_BONUS
-        return most * min(max((used - LEAN_FROM) / (LEAN_FULLY_AT - LEAN_FROM), 0), 1)
+            return Lean(stops, -RELUCTANCE)
+        share = min((used - LEAN_FROM) / (LEAN_FULLY_AT - LEAN_FROM), 1)
+        return (
+            Lean(stops, share * MID_CLAUSE_BONUS, words.commas, share * CLAUSE_END_BONUS)
+            if share > 0
+            else None
+        )
+
+    def overrule(self, generated: list[int], likeliest: int) -> int | None:
+        end = self._vocabulary.end_token
+        return (
+            end if generated and end is not None and self._would_start_another(generated, likeliest) else None
+        )
 
     def _would_start_another(self, generated: list[int], following: int) -> bool:
         decode = self._vocabulary.decode
-        if not decode(generated[-3:]).rstrip().rstrip(CLOSERS).endswith(tuple(FULL_STOPS)):
+        if not decode(generated[-3:]).rstrip().rstrip(CLOSERS).endswith(_FULL_STOPS):
             return False
         text = clean_answer(decode(generated))
         if count_words(text) < _FEWEST_WORDS or is_quoting(text):

@@ -4,7 +4,8 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from recaption.engine.params import ArrayProcessor, StreamParams
+from recaption.engine.params import StreamParams
+from recaption.engine.steering import Biases
 from recaption.errors import InputError
 from recaption.server.errors import ApiError, invalid
 from recaption.server.jobs import SampleJob
@@ -12,19 +13,9 @@ from recaption.server.openai_schemas import ChatCompletionRequest, CompletionReq
 from recaption.server.service import Service
 
 if TYPE_CHECKING:
-    from recaption.engine.sampler import Logits
     from recaption.server.model import SharedModel
 
 DEFAULT_COMPLETION_TOKENS = 16
-
-
-class _Bias(ArrayProcessor):
-    def __init__(self, biases: dict[int, float]) -> None:
-        self._tokens, self._amounts = list(biases), list(biases.values())
-
-    def __call__(self, generated: list[int], logits: "Logits") -> "Logits":
-        logits[self._tokens] += self._amounts
-        return logits
 
 
 def check_model(service: Service, name: str | None) -> None:
@@ -129,6 +120,6 @@ def _params(
         stop=[*(body.stop or ()), *stops],
         stop_token_ids=[*(body.stop_token_ids or ()), *stop_ids],
         ignore_eos=bool(body.ignore_eos),
-        logits_processors=[_Bias(body.logit_bias)] if body.logit_bias else None,
+        logits_processors=[Biases(body.logit_bias)] if body.logit_bias else None,
         **options,
     )

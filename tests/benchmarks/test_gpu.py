@@ -1,0 +1,19 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.engines import needs_triton
+
+
+@needs_triton
+def test_the_tiny_mode_runs_every_part(tmp_path):
+    script, output = Path(__file__).parents[2] / "benchmarks" / "gpu.py", tmp_path / "gpu.json"
+    run = subprocess.run(
+        [sys.executable, script, "--tiny", "--output", output], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    results = json.loads(output.read_text())
+    assert results["kernel_suite"] == {"ok": True, "passed": 1, "failures": {}}
+    assert {"W8A8", "W4A8 g128", "torch._int_mm"} <= {each["kind"] for each in results["gemms"]}
+    assert results["captions"][0]["captions_per_second"] > 0

@@ -1,0 +1,96 @@
+"""The engine on the Triton kernels: on a card if there is one, and otherwise on the interpreter."""
+
+import random
+
+import pytest
+import torch
+
+from recaption import SamplingParams
+from recaption.engine import graphs
+from recaption.errors import InputError
+from tests.engines import drain, greedy, make_engine, needs_card, needs_triton
+from tests.tiny import PROMPT, divergence, save_tiny_model
+
+pytestmark = needs_triton
+SLOW = [] if torch.cuda.is_available() else [pytest.mark.slow]
+SMALL = {"kernels": "triton", "num_kv_blocks": 512}
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "most"),
+    [
+        ("llama", "w8a8kv8", 2e-3),
+        pytest.param("qwen3", "w8a8kv4", 5e-2, marks=SLOW),
+        pytest.param("qwen2", "w4a8kv8", 1e-1, marks=SLOW),
+        pytest.param("llama", "w16a16", 2e-3, marks=SLOW),
+    ],
+)
+def test_predictions_follow_transformers(tmp_path, family, precision, most):
+    model = save_tiny_model(tmp_path, family=family)
+    prompt = PROMPT if torch.cuda.is_available() else PROMPT[:10]
+    assert divergence(model, tmp_path, prompt, precision=precision, dtype="float16", **SMALL) < most
+
+
+def tokens_of(engine, requests):
+    for key, (prompt, params) in enumerate(requests):
+        engine.add_request(key, None, params, prompt)
+    return {output["key"]: output["token_ids"] for output in drain(engine)}
+
+
+def test_a_tiny_model_generates_what_the_reference_does(tiny_model):
+    requests = [([5, 6, 7], greedy(4)), ([9], SamplingParams(top_p=0.5, seed=1, max_tokens=3))]
+    engine = make_engine(tiny_model, **SMALL)
+    engine.passes.cheap_rows = 0  # So that it overlaps.
+    assert "Triton" in engine.describe()
+    assert tokens_of(engine, requests) == tokens_of(make_engine(tiny_model, kernels="reference"), requests)
+
+
+@pytest.mark.parametrize("max_num_seqs", [pytest.param(3, marks=SLOW), 32])
+def test_padding_a_pass_to_a_graphs_size_changes_no_token(tiny_model, monkeypatch, max_num_seqs):
+    """Running the work again stands in for replaying it."""
+    requests = [(PROMPT[:17], greedy(2)), (PROMPT[20:22], greedy(1))]
+    options = SMALL | {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": 32, "enforce_eager": True}
+    engine = make_engine(tiny_model, disable_prefix_cache=True, **options)
+    expected, runner = tokens_of(engine, requests), engine.passes._runner
+    monkeypatch.setattr(graphs, "Recorder", lambda: lambda work: work)
+    runner._model = graphs.with_graphs(runner._model, runner._cache, 32, max_num_seqs, 40)
+    assert tokens_of(engine, requests) == expected
+
+
+@needs_card
+@pytest.mark.parametrize("precision", ["w8a8kv8", "w4a8kv4"])
+def test_graphs_overlap_drafts_batches_and_preemption_change_no_token(tiny_model, precision):
+    chance = random.Random(0)
+    requests = [
+        (
+            PROMPT[: chance.randint(1, 60)] + chance.choices(range(250), k=chance.randint(0, 200)),
+            SamplingParams(
+                temperature=key % 2,
+                top_p=0.9,
+                seed=key,
+                max_tokens=chance.randint(1, 50),
+                repetition_penalty=1 + key % 3 / 10,
+            ),
+        )
+        for key in range(150)
+    ]
+    options = SMALL | {"precision": precision}
+    plain = make_engine(tiny_model, enforce_eager=True, disable_speculation=True, max_num_seqs=7, **options)
+    plain.passes.overlaps = False
+    expected = tokens_of(plain, requests)
+    for changes in (
+        {"num_kv_blocks": 4096},
+        {"max_num_seqs": 3},
+        {"max_num_seqs": 40, "max_num_batched_tokens": 333, "block_size": 32},
+        {"num_kv_blocks": 60, "disable_speculation": True},
+    ):
+        engine = make_engine(tiny_model, **options | changes)
+        assert "CUDA graphs" in engine.describe()
+        assert tokens_of(engine, requests) == expected, changes
+    assert engine.scheduler.counters.preemptions
+
+
+@needs_card
+def test_too_little_memory_is_one_line(tiny_model):
+    with pytest.raises(InputError, match=r"^the model needs .* --gpu-memory-utilization$"):
+        make_engine(tiny_model, gpu_memory_utilization=1e-6)
