@@ -17,6 +17,8 @@ from recaption import EngineArgs, LLMEngine, SamplingParams
 from recaption.bench.machine import chip_name
 
 DECODED_TOKENS = 48
+# With speculation, the rate alone would depend on what each precision happens to write.
+ENGINE_SETTINGS = {"ifb_mode": True, "omit_prompt": True, "disable_speculation": True}
 
 
 def anonymous_bytes():
@@ -49,7 +51,7 @@ def main():
     engines, figures = {}, {}
     for precision in args.precisions:
         before = anonymous_bytes()
-        engine = LLMEngine(EngineArgs(args.model, precision=precision, ifb_mode=True, omit_prompt=True))
+        engine = LLMEngine(EngineArgs(args.model, precision=precision, **ENGINE_SETTINGS))
         cache, engines[precision] = engine.cache_config, engine
         figures[precision] = {
             "GB loaded": (anonymous_bytes() - before) / 1e9,
