@@ -7,33 +7,41 @@ It needs pytest, but no network and no model files. The JSON is written again af
 """
 
 import argparse
+import contextlib
 import dataclasses
-import gc
 import json
+import multiprocessing
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
-
-import torch
 
 from recaption import EngineArgs, LLMEngine, SamplingParams
 from recaption.bench import gemm
 from recaption.bench.clock import Clock
 from recaption.bench.machine import card_name, describe_machine
 from recaption.errors import InputError
-from recaption.kernels.backend import Backend
 from recaption.kernels.choice import choose_backend
 from recaption.kernels.host import usable_cpus
 from recaption.models.config import DecoderConfig
 
 ROOT = Path(__file__).resolve().parents[1]
+PART_SECONDS = 150
+TESTS = (
+    *(
+        f"tests/kernels/test_{name}.py"
+        for name in ("matmul", "quantize", "attention", "triton_sampling", "triton_tiles")
+    ),
+    "tests/engine/test_triton_engine.py",
+)
 LLAMA_3_8B = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -51,7 +59,7 @@ LLAMA_3_8B = {
 @dataclasses.dataclass(frozen=True)
 class Size:
     config: dict[str, Any]
-    tests: str = "triton"
+    tests: tuple[str, ...] = TESTS
     row_counts: tuple[int, ...] = (16, 256, 2048)
     precisions: tuple[str, ...] = (
         "w8a8kv8",
@@ -70,21 +78,17 @@ class Size:
 
 _TINY_WIDTHS = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 _TINY_HEADS = {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 64}
+_TINY_TEST = "tests/kernels/test_quantize.py::test_a_zero_row_stays_zero[triton]"
 FULL = Size(LLAMA_3_8B)
-TINY = Size(LLAMA_3_8B | _TINY_WIDTHS | _TINY_HEADS, "triton and zero_row", (17,), ("w4a8kv4",), 1, 1, 2, 2)
+TINY = Size(LLAMA_3_8B | _TINY_WIDTHS | _TINY_HEADS, (_TINY_TEST,), (17,), ("w4a8kv4",), 1, 1, 2, 2)
 
 
-def run_kernel_suite(size: Size, folder: Path) -> dict[str, Any]:
-    """In several processes, since nearly all of its time goes into compiling."""
+def run_tests(size: Size, folder: Path) -> dict[str, Any]:
+    """In several processes, since nearly all of their time goes into compiling."""
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    files = [
-        f"tests/kernels/test_{name}.py"
-        for name in ("matmul", "quantize", "attention", "triton_sampling", "triton_tiles")
-    ]
-    if size is TINY:
-        shares = [["-k", size.tests, files[1]]]
-    else:
-        listing = [*pytest, "--collect-only", "-k", size.tests, *files]
+    shares = [list(size.tests)]
+    if len(size.tests) > 1:
+        listing = [*pytest, "--collect-only", "-k", "triton", *size.tests]
         lines = subprocess.run(
             listing, cwd=ROOT, capture_output=True, text=True, check=True
         ).stdout.splitlines()
@@ -105,20 +109,26 @@ def run_kernel_suite(size: Size, folder: Path) -> dict[str, Any]:
         outcomes["passed" if problem is None else problem.tag] += 1
         if problem is not None and problem.tag != "skipped":
             failures[case.get("name")] = problem.get("message", "")[:500]
-    print("kernel suite:", dict(outcomes), *failures, flush=True)
-    return {"ok": not any(codes), **outcomes, "failures": failures}
+    print("tests:", dict(outcomes), *failures, flush=True)
+    return {**outcomes} | ({"error": failures or f"pytest exited with {codes}"} if any(codes) else {})
 
 
-def compare_gemms(size: Size, backend: Backend, model: Path) -> list[dict[str, Any]]:
-    clock = Clock.of(backend) if size is FULL else Clock(backend.device, cold_bytes=1, reading_seconds=0)
-    shapes = gemm.layer_shapes(DecoderConfig.read(model))[: None if size is FULL else 1]
+def find_card(size: Size) -> dict[str, Any]:
+    backend = choose_backend("cuda" if size == FULL else "auto", "triton", 1)
+    return {**describe_machine(card_name(backend.device)), "kernels": backend.describe()}
+
+
+def compare_gemms(size: Size, model: Path) -> dict[str, Any]:
+    backend = choose_backend("auto", "triton", 1)
+    clock = Clock.of(backend) if size == FULL else Clock(backend.device, cold_bytes=1, reading_seconds=0)
+    shapes = gemm.layer_shapes(DecoderConfig.read(model))[: None if size == FULL else 1]
     results = gemm.compare_gemms(backend, shapes, size.row_counts, clock=clock)
     sums = [each for each in results if each.shape == gemm.SUM]
     cublas = {each.rows: each.seconds for each in sums if each.kind == gemm.BFLOAT16}
     for each in sums:
         ratio = f"{cublas[each.rows] / each.seconds:6.2f}x bf16" if cublas else ""
         print(f"{each.rows:5} rows  {each.kind:20}{each.seconds * 1e6:9.1f} us{ratio}", flush=True)
-    return [dataclasses.asdict(each) for each in results]
+    return {"timings": [dataclasses.asdict(each) for each in results]}
 
 
 def workload(size: Size, count: int, seed: int) -> list[str]:
@@ -152,12 +162,8 @@ def measure_captions(size: Size, model: Path, precision: str) -> dict[str, Any]:
     # Random weights repeat themselves, so drafts would flatter them.
     options = {"load_format": "dummy", "ifb_mode": True, "omit_prompt": True, "disable_speculation": True}
     start = time.perf_counter()
-    try:
-        engine = LLMEngine(EngineArgs(str(model), precision=precision, kernels="triton", **options))
-    except InputError as error:
-        print(f"{precision}: {error}", flush=True)
-        return {"precision": precision, "error": str(error)}
-    result = {"precision": precision, "kernels": engine.model_config.kernels, "requests": size.requests}
+    engine = LLMEngine(EngineArgs(str(model), precision=precision, kernels="triton", **options))
+    result = {"kernels": engine.model_config.kernels, "requests": size.requests}
     result |= {"start_up_seconds": time.perf_counter() - start}
     result |= {"kv_tokens": engine.cache_config.num_blocks * engine.cache_config.block_size}
     caption(engine, workload(size, size.requests // 8, seed=1), size.new_tokens)
@@ -167,43 +173,58 @@ def measure_captions(size: Size, model: Path, precision: str) -> dict[str, Any]:
     return result | {"captions_per_second": rate, "one_caption_seconds": alone}
 
 
+def apart(part: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+    """Run it in a process of its own, so that a fault or a hang on the card costs this part alone."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", "transformers.models.llama.configuration_llama", "triton"])
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_answer, args=(theirs, part, args))
+    process.start()
+    theirs.close()
+    try:
+        result = ours.recv() if ours.poll(PART_SECONDS) else {"error": f"it took over {PART_SECONDS} s"}
+    except EOFError:
+        result = {"error": "its process died"}
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+    if "error" in result:
+        print(f"{part.__name__} failed: {result['error']}", file=sys.stderr, flush=True)
+    return result
+
+
+def _answer(channel: Any, part: Callable[..., dict[str, Any]], args: tuple[Any, ...]) -> None:
+    os.setpgrp()
+    try:
+        channel.send(part(*args))
+    except Exception as error:
+        channel.send({"error": str(error) if isinstance(error, InputError) else repr(error)})
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, default=Path("gpu.json"))
     parser.add_argument("--tiny", action="store_true", help="a tiny model, for Triton's interpreter")
-    parser.add_argument("--precisions", nargs="*", help="default: all")
-    parser.add_argument("--skip", nargs="+", choices=("tests", "gemms"), default=())
+    parser.add_argument(
+        "--only", nargs="+", choices=("tests", "gemms", *FULL.precisions), help="default: all"
+    )
     args = parser.parse_args()
     size, start = TINY if args.tiny else FULL, time.perf_counter()
-    try:
-        backend = choose_backend("auto" if args.tiny else "cuda", "triton", 1)
-    except InputError as error:
-        parser.exit(2, f"{error}\n")
-    results: dict[str, Any] = {
-        **describe_machine(card_name(backend.device)),
-        "kernels": backend.describe(),
-        "captions": [],
-    }
-
-    def save(**more: Any) -> None:
-        results.update(more, seconds=time.perf_counter() - start)
-        args.output.write_text(json.dumps(results, indent=1))
-
-    save(tiny=args.tiny)
+    if "error" in (machine := apart(find_card, size)):
+        return 2
+    results: dict[str, Any] = {"machine": machine}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(size.config))
-        if "tests" not in args.skip:
-            save(kernel_suite=run_kernel_suite(size, folder))
-        if "gemms" not in args.skip:
-            save(gemms=compare_gemms(size, backend, folder))
-        for precision in size.precisions if args.precisions is None else args.precisions:
-            gc.collect()
-            torch.cuda.empty_cache()
-            save(captions=[*results["captions"], measure_captions(size, folder, precision)])
-    print(f"{results['seconds']:.0f} s in all; see {args.output}")
-    has_failed = not results.get("kernel_suite", {"ok": True})["ok"]
-    return int(has_failed or any("error" in each for each in results["captions"]))
+        parts: dict[str, Any] = {"tests": [run_tests], "gemms": [compare_gemms]}
+        parts |= {precision: [measure_captions, precision] for precision in size.precisions}
+        for title, (part, *more) in parts.items():
+            if not args.only or title in args.only:
+                results[title] = apart(part, size, folder, *more)
+                args.output.write_text(json.dumps(results, indent=1))
+    print(f"{time.perf_counter() - start:.0f} s in all; see {args.output}")
+    return int(any("error" in result for result in results.values()))
 
 
 if __name__ == "__main__":

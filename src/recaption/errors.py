@@ -9,3 +9,7 @@ class RecaptionError(Exception):
 
 class InputError(RecaptionError, ValueError):
     """A bad argument, model or input. Commands exit with 2."""
+
+
+class FaultError(RecaptionError):
+    """Something broke through no fault of the user's, and we know what. Commands exit with 1."""

@@ -14,6 +14,6 @@ def test_the_tiny_mode_runs_every_part(tmp_path):
     )
     assert run.returncode == 0, run.stdout + run.stderr
     results = json.loads(output.read_text())
-    assert results["kernel_suite"] == {"ok": True, "passed": 1, "failures": {}}
-    assert {"W8A8", "W4A8 g128", "torch._int_mm"} <= {each["kind"] for each in results["gemms"]}
-    assert results["captions"][0]["captions_per_second"] > 0
+    assert results["tests"] == {"passed": 1}
+    assert {"W8A8", "W4A8 g128", "torch._int_mm"} <= {each["kind"] for each in results["gemms"]["timings"]}
+    assert results["w4a8kv4"]["captions_per_second"] > 0

@@ -66,7 +66,10 @@ def run(engine, requests, chance=None):
     """With `chance`, requests come and go between steps."""
     finished, aborted = {}, set()
     for key, (prompt, params) in enumerate(requests):
+        queued = len(engine.scheduler.waiting)
         engine.add_request(key, None, params, prompt)
+        for sequence in list(engine.scheduler.waiting)[queued:]:
+            sequence.owner = key % 3
         for _ in range(chance.choice([0, 0, 1, 12]) if chance else 0):
             finished |= {(each["key"], each.get("index")): each for each in engine.step() if each["finished"]}
             if chance.random() < 0.02:
@@ -147,6 +150,21 @@ def test_an_interrupted_step_can_be_taken_again(tiny_model, like_a_gpu, overlapp
         with pytest.raises(KeyboardInterrupt):
             drain(engine)
     assert drain(engine)[0]["token_ids"] == expected
+
+
+def test_a_sequence_preempted_on_its_last_token_survives_an_interrupt(tiny_model, like_a_gpu, monkeypatch):
+    like_a_gpu()
+    engine = make_engine(tiny_model, num_kv_blocks=4, max_model_len=64, disable_speculation=True)
+    engine.add_request("long", None, greedy(9), [1] * 31)
+    engine.add_request("short", None, greedy(2), [2] * 16)
+    engine.step()
+    with monkeypatch.context() as patch:
+        patch.setattr("recaption.engine.runner.Download.wait", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            engine.step()
+    assert engine.scheduler.counters.preemptions == 1
+    finished = {output["key"] for _ in range(20) for output in engine.run_pass() if output["finished"]}
+    assert finished == {"long", "short"}
 
 
 def test_a_draft_follows_the_latest_occurrence_of_the_longest_ending():

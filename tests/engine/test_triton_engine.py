@@ -82,7 +82,7 @@ def test_graphs_overlap_drafts_batches_and_preemption_change_no_token(tiny_model
         {"num_kv_blocks": 4096},
         {"max_num_seqs": 3},
         {"max_num_seqs": 40, "max_num_batched_tokens": 333, "block_size": 32},
-        {"num_kv_blocks": 60, "disable_speculation": True},
+        {"num_kv_blocks": 21, "max_model_len": 320, "disable_speculation": True},
     ):
         engine = make_engine(tiny_model, **options | changes)
         assert "CUDA graphs" in engine.describe()

@@ -30,7 +30,7 @@ def test_auto_takes_a_card_unless_the_kernels_are_a_cpus(cards):
         (2, (9, 0), "cuda:2", "auto", "the last is cuda:1"),
         (1, (7, 5), "auto", "auto", "Tesla T4 has compute capability 7.5, .* need 8.0"),
         (1, (9, 0), "cuda", "avx2", "no avx2 kernels for cuda:0"),
-        (1, (9, 0), "auto", "auto", "need Triton: pip install"),
+        (1, (9, 0), "auto", "auto", "need Triton 3.6 or newer: pip install"),
     ],
 )
 def test_what_cannot_run_is_refused_and_never_moved_to_the_cpu(

@@ -4,21 +4,21 @@ import pytest
 import torch
 
 from recaption.errors import InputError
-from recaption.kernels.backend import CacheShape
+from recaption.kernels.backend import AttentionLayer, CacheShape, RmsNorm
 from recaption.kernels.choice import choose_backend
-from recaption.kernels.matrices import FloatGroupMatrix, Int4Matrix, Int8Matrix
-from recaption.kernels.self_check import SelfCheck
+from recaption.kernels.self_check import SelfChecking
 from tests.engines import needs_triton
+from tests.kernels.on_card import moved
+from tests.kernels.test_matmul import random_matrix
 
 pytestmark = needs_triton
-SHAPE = CacheShape(3, 1, 32)
 
 
 def off_by_one(method):
     """Shifts what a kernel gives by one place, however deep the call."""
 
-    def wrong(*args):
-        result = method(*args)
+    def wrong(*args, **options):
+        result = method(*args, **options)
         if isinstance(result, torch.Tensor):
             return result.roll(1)
         if hasattr(result, "attend"):
@@ -29,27 +29,45 @@ def off_by_one(method):
     return wrong
 
 
+def gemm(kind):
+    return lambda each: each.pack(moved(random_matrix(kind, 70, 192, True)[0], each.device))
+
+
+def attention(bits):
+    def check(each):
+        constants = torch.ones(1, 32, device=each.device)
+        norm = RmsNorm(constants[0], 1e-6)
+        layer = AttentionLayer(2, 70, norm, norm, 90 * constants, constants)
+        each.check_attention(layer, CacheShape(3, 1, 32), 1, bits, torch.float16)
+
+    return check
+
+
 @pytest.mark.parametrize(
     ("method", "check", "name"),
     [
-        ("quantize", lambda each: each.quantizer(96), "quantize"),
-        ("pack", lambda each: each.gemm(Int8Matrix, [3]), r"W8A8 GEMM \(3 rows\)"),
-        ("pack", lambda each: each.gemm(Int4Matrix, [3]), "W4A8 GEMM"),
-        pytest.param(
-            "pack", lambda each: each.gemm(FloatGroupMatrix, [3]), "float-group", marks=pytest.mark.slow
-        ),
-        (
-            "quantized_cache",
-            lambda each: each.attention(SHAPE, 1, 4, torch.float32),
-            "KV4 write or attention",
-        ),
-        ("float_cache", lambda each: each.attention(SHAPE, 1, 16, torch.float16), "KV16 write or attention"),
-        ("pick", lambda each: each.sampler(300), "sampling"),
+        ("quantize", lambda each: each.quantize(torch.ones(1, 96, device=each.device)), "quantize"),
+        ("pack", gemm("int8"), r"Int8Matrix GEMM \(3 rows\)"),
+        ("pack", gemm("int4 g32"), "Int4Matrix GEMM"),
+        ("pack", gemm("float groups"), "FloatGroupMatrix GEMM"),
+        ("quantized_cache", attention(4), "KV4 write or attention"),
+        ("float_cache", attention(16), "KV16 write or attention"),
+        ("pick", lambda each: each.check_sampler(300), "sampling"),
     ],
 )
 def test_a_right_kernel_passes_and_a_wrong_one_stops_the_run(method, check, name):
     backend = choose_backend("auto", "triton", 1)
-    check(SelfCheck(backend))
+    check(SelfChecking(backend, [3]))
     setattr(backend, method, off_by_one(getattr(backend, method)))
     with pytest.raises(InputError, match=f"^the {name}.* kernel is wrong .* --kernels reference"):
-        check(SelfCheck(backend))
+        check(SelfChecking(backend, [3]))
+
+
+def test_a_kernel_that_does_not_compile_is_one_line():
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
+
+    backend = choose_backend("auto", "triton", 1)
+    backend.pick = fail
+    with pytest.raises(InputError, match=r"^the sampling kernel does not run here .* C compiler. Please"):
+        SelfChecking(backend).check_sampler(9)

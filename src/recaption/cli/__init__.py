@@ -11,7 +11,7 @@ from recaption import __version__
 from recaption.cli import bench, export, quantize, recipes, restore, rewrite, serve, status
 from recaption.cli.console import logging_to_stderr
 from recaption.cli.flags import Parser
-from recaption.errors import RecaptionError
+from recaption.errors import FaultError, RecaptionError
 from recaption.shards.errors import LockedError
 from recaption.worker.report import ExitCode
 from recaption.worker.stop import Stop, Stopped
@@ -35,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(end="", flush=True)  # Unlike sys.stdout.flush, also fine with stdout closed.
         except RecaptionError as error:
             logger.error("%s", error)
+            if isinstance(error, FaultError):
+                return ExitCode.FAULT
             return ExitCode.WORK_REMAINS if isinstance(error, LockedError) else ExitCode.BAD_INPUT
         except Stopped:
             logger.info("stopped")

@@ -32,7 +32,7 @@ def add_flags(parser: flags.Parser) -> None:
     )
     help = "how many windows of 512 tokens to calibrate on (default: 32)"
     parser.flag("--calib-windows", help, type=flags.at_least(1), default=32, metavar="N")
-    parser.flag("--device", "cpu (default) or a torch device", default="auto")
+    parser.flag("--device", "cpu (default) or a torch device", default="cpu")
     parser.flag("--threads", "CPU threads (default: the cores this process may use)", type=flags.at_least(1))
     parser.flag("--revision", "branch, tag or commit of a hub model")
     parser.switch("--trust-remote-code", "let transformers run the model folder's own tokenizer code")
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace, stop: Stop) -> int:
     elif args.calib:
         plain_text = calibration_input.read_text(args.calib)
     engine_args = EngineArgs.from_cli_args(args)
-    if args.device not in ("auto", "cpu"):
+    if not args.device.startswith(("auto", "cpu", "cuda")):
         engine_args.kernels = "reference"
     with stop.interruptible():  # The output appears whole or not at all.
         from recaption.calibrate.job import Calibration, quantize_model

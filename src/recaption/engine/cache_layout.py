@@ -21,10 +21,15 @@ class CacheLayout:
     def page_bytes(self) -> int:
         return self.shape.page_bytes(self.bits if self.bits < 16 else 8 * self.float_dtype.itemsize)
 
+    @property
+    def is_backends_own(self) -> bool:
+        """On a GPU. A float32 cache is plain torch's, which reads positions on the host."""
+        return self.bits < 16 or self.float_dtype.itemsize == 2
+
     def allocate(self, backend: Backend, pages: int) -> KVCache:
         rotary = self.rotary.to(backend.device)
         if self.bits < 16:
             return backend.quantized_cache(self.shape, pages, rotary, self.bits)
-        if isinstance(backend, GpuBackend) and self.float_dtype.itemsize == 2:
+        if isinstance(backend, GpuBackend) and self.is_backends_own:
             return backend.float_cache(self.shape, pages, rotary, self.float_dtype)
         return TorchCache(self.shape, pages, rotary, self.float_dtype)

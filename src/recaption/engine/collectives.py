@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recaption.errors import RecaptionError
+from recaption.errors import FaultError
 
 # For a rank that is stuck in a pass. One that died is noticed at once, and idle ones wait elsewhere.
 _TIMEOUT = timedelta(minutes=10)
 
 
-class RankError(RecaptionError):
+class RankError(FaultError):
     """The ranks can no longer work together, so their engine is of no more use."""
 
 

@@ -1,5 +1,6 @@
 """How large the KV pool is."""
 
+import gc
 import os
 from dataclasses import dataclass
 
@@ -33,6 +34,7 @@ class CacheConfig:
 
 def spare_memory(device: torch.device, utilization: float) -> int:
     if device.type == "cuda":
+        gc.collect()  # An earlier engine may hold memory, and its graphs must not go while ours are recorded.
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         return int(free - (1 - utilization) * total)

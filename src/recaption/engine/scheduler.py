@@ -132,7 +132,7 @@ class Scheduler:
         """Drop finished or aborted sequences, and free their blocks."""
         gone = set(sequences)
         self.running = [sequence for sequence in self.running if sequence not in gone]
-        if any(not sequence.blocks and not sequence.parked for sequence in sequences):
+        if any(not sequence.blocks and not _is_parked_beam(sequence) for sequence in sequences):
             self.waiting = deque(sequence for sequence in self.waiting if sequence not in gone)
         for sequence in sequences:
             self._release(sequence)
@@ -190,7 +190,7 @@ class Scheduler:
     def _preempt_youngest(self) -> Sequence:
         youngest = self.running.pop()
         self._release(youngest)
-        if not youngest.parked:  # A parked one has nothing left to compute; its children will queue.
+        if not _is_parked_beam(youngest):  # That has nothing left to compute; its children will queue.
             self.waiting.appendleft(youngest)
         self.counters.preemptions += 1
         return youngest
@@ -203,7 +203,8 @@ class Scheduler:
         deferred: list[Sequence] = []
         promised, seated = Seats(self.running), Seats(self.running)  # Only the first counts the deferred.
         while self.waiting and budget and promised.take(self.waiting[0]) <= self.max_sequences:
-            sequence = self.waiting[0]
+            if (sequence := self.waiting[0]).parked:  # Preempted while its last token is being picked.
+                break
             prefix = self._prefixes.find(sequence, self.running)
             if not coming.isdisjoint(prefix.worth_waiting_for):
                 deferred.append(self.waiting.popleft())

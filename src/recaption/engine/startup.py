@@ -19,13 +19,13 @@ from recaption.engine.leader import Leader, rank_devices
 from recaption.engine.ranks import Ranks
 from recaption.engine.replay import lead
 from recaption.engine.runner import Runner, logit_rows
-from recaption.engine.warm_up import check_kernels, working_bytes
+from recaption.engine.warm_up import check_the_rest, working_bytes
 from recaption.errors import InputError
 from recaption.kernels.backend import HEAD_MULTIPLE, PAGE_TOKENS, Backend, GpuBackend, KVCache
 from recaption.kernels.choice import choose_backend, worker_device
 from recaption.kernels.host import usable_cpus
-from recaption.kernels.matrices import FloatGroupMatrix, Int4Matrix, Int8Matrix, Matrix
 from recaption.kernels.memory import return_freed_memory
+from recaption.kernels.self_check import SelfChecking
 from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
 from recaption.models.decoder import Decoder
@@ -115,10 +115,15 @@ def start_rank(
     args: EngineArgs, folders: ModelFolders, backend: Backend, ranks: Ranks
 ) -> tuple[ModelPart, CacheConfig, KVCache]:
     """Every rank runs this, at the same time."""
+    if backend.device.type == "cuda" and isinstance(backend, GpuBackend):
+        backend = SelfChecking(backend)
     try:
         part = _load_part(args, folders, backend, ranks)
         limits, spare, device = part.model_config, part.spare_bytes, backend.device
-        uses_graphs = _uses_graphs(args, backend, part.layout)
+        uses_graphs = False
+        if isinstance(backend, SelfChecking):
+            check_the_rest(backend, part.decoder, part.config, part.layout)
+            uses_graphs = part.layout.is_backends_own and not args.enforce_eager and ranks.split.size == 1
         if device.type == "cuda":
             budget = limits.max_num_batched_tokens
             sizes = [*graph_sizes(budget), budget] if isinstance(backend, GpuBackend) else [budget]
@@ -177,8 +182,6 @@ def _load_part(args: EngineArgs, folders: ModelFolders, backend: Backend, ranks:
     if spare < 0 and backend.device.type == "cuda":
         raise InputError(_too_large(backend.device, needed, args))
     _plan(args, max_model_len, layout, spare, backend.device)
-    if backend.device.type == "cuda" and isinstance(backend, GpuBackend):
-        check_kernels(backend, config, layout, _weight_kind(precision, stored))
 
     if split.rank == 0:
         _warn_of_rounding(args, precision, group_size, stored)
@@ -227,23 +230,10 @@ def _load_tokenizer(args: EngineArgs, folder: Path, config: DecoderConfig) -> An
     return load_tokenizer(folder, args.tokenizer_mode == "slow", args.trust_remote_code)
 
 
-def _uses_graphs(args: EngineArgs, backend: Backend, layout: CacheLayout) -> bool:
-    """A float32 cache is plain torch's, which reads positions on the host."""
-    is_on_card = backend.device.type == "cuda" and isinstance(backend, GpuBackend)
-    has_own_cache = layout.bits < 16 or layout.float_dtype.itemsize == 2
-    return is_on_card and has_own_cache and not args.enforce_eager and args.tensor_parallel_size == 1
-
-
 def _cheap_rows(backend: Backend, weight_bits: int) -> int:
     if weight_bits == 16:  # Float sums depend on the batch, so drafts could change a token.
         return 0
     return 64 if backend.device.type == "cuda" else {8: 6, 4: 3}[weight_bits]
-
-
-def _weight_kind(precision: Precision, stored: Quantization | None) -> type[Matrix] | None:
-    if precision.weight_bits != 4:
-        return Int8Matrix if precision.weight_bits == 8 else None
-    return FloatGroupMatrix if stored and stored.format not in (Format.OWN, Format.QSERVE) else Int4Matrix
 
 
 def _too_large(device: torch.device, needed: int, args: EngineArgs) -> str:

@@ -4,28 +4,22 @@ import torch
 
 from recaption.engine.cache_layout import CacheLayout
 from recaption.engine.runner import logit_rows
-from recaption.kernels.backend import PAGE_TOKENS, Batch, GpuBackend
-from recaption.kernels.matrices import Int8Matrix, Matrix
-from recaption.kernels.self_check import SelfCheck
+from recaption.kernels.backend import PAGE_TOKENS, Batch
+from recaption.kernels.self_check import SelfChecking
 from recaption.models.config import DecoderConfig
 from recaption.models.decoder import Decoder
 
 _SLACK_BYTES = 256 << 20  # For the graphs themselves, and for holes between tensors.
 
 
-def check_kernels(
-    backend: GpuBackend, config: DecoderConfig, layout: CacheLayout, weights: type[Matrix] | None
-) -> None:
-    """Those that this model uses. `weights` is None if they are floats."""
-    check = SelfCheck(backend)
-    if weights:
-        check.quantizer(config.hidden_size)
-        for kind in dict.fromkeys((Int8Matrix, weights)):
-            check.gemm(kind)
-    if layout.bits < 16 or layout.float_dtype.itemsize == 2:
+def check_the_rest(backend: SelfChecking, model: Decoder, config: DecoderConfig, layout: CacheLayout) -> None:
+    """The kernels that loading and warming up do not check by themselves."""
+    if layout.is_backends_own:
         query_heads = layout.shape.kv_heads * config.query_heads // config.kv_heads
-        check.attention(layout.shape, query_heads, layout.bits, layout.float_dtype)
-    check.sampler(config.vocab_size)
+        backend.check_attention(
+            model.layers[0].attention, layout.shape, query_heads, layout.bits, layout.float_dtype
+        )
+    backend.check_sampler(config.vocab_size)
 
 
 def working_bytes(
@@ -44,9 +38,11 @@ def working_bytes(
             torch.zeros_like(rows), Batch(rows % length, rows // length, table), cache, rows
         )
     forward = torch.cuda.max_memory_allocated(device) - before
-    for _ in range(2 if has_head else 0):  # One part's logits still stand while the next part's are made.
-        states = states.repeat(-(-logit_rows(device) // len(states)), 1)
-        logits = model.head(states[: logit_rows(device)])  # noqa: F841
+    if has_head:
+        most = logit_rows(device)
+        states = states.repeat(-(-most // len(states)), 1)
+        for count in (*(size for size in sizes if size < most), most, most):
+            logits = model.head(states[:count])  # noqa: F841  One part's still stand while the next are made.
     peak = torch.cuda.max_memory_allocated(device) - before
     # Graphs keep their memory to themselves.
     return int(peak + forward * has_graphs + _SLACK_BYTES)

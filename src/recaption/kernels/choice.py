@@ -90,8 +90,11 @@ def _triton_backend(device: torch.device) -> Backend:
                 f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and the "
                 "Triton kernels need 8.0 (A100) or newer: use --device cpu, or --kernels reference (slow)"
             )
-    if importlib.util.find_spec("triton") is None:
-        raise InputError("the GPU kernels need Triton: pip install 'triton>=3.6', or use --device cpu")
+    version = importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else "0.0"
+    if [int(part) for part in version.split(".")[:2]] < [3, 6]:
+        raise InputError(
+            "the GPU kernels need Triton 3.6 or newer: pip install -U triton, or use --device cpu"
+        )
     from recaption.kernels.gpu.backend import TritonBackend
 
     return TritonBackend(device)

@@ -1,6 +1,10 @@
 """Checks a GPU's kernels against the reference back end: a new card, driver or Triton may miscompile."""
 
-from collections.abc import Collection
+import contextlib
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,70 +12,98 @@ from torch import Tensor
 from recaption.errors import InputError
 from recaption.kernels.backend import (
     PAGE_TOKENS,
+    ROTATED_ROWS,
     AttentionLayer,
-    Backend,
     Batch,
     CacheShape,
     GpuBackend,
+    Int8Matmul,
+    Int8Rows,
+    KVCache,
     RmsNorm,
     RowFormat,
 )
-from recaption.kernels.matrices import FloatGroupMatrix, Int4Matrix, Int8Matrix, Matrix
+from recaption.kernels.matrices import FloatGroupMatrix, Matrix
 from recaption.kernels.picking import Lean, Rule, pick_token
 from recaption.kernels.reference import ReferenceBackend
 from recaption.kernels.torch_cache import TorchCache
 
-ROW_COUNTS = (3, 24, 50, 100, 12_000)
+CHANNELS = 256
+ROW_COUNTS = (3, 24, 50, 100, 200, 16_000)
 """With so few channels, these reach each of the GEMM's tiles."""
-_CHANNELS, _DEPTH, _GROUP = 256, 1024, 128
-_PROMPT_TOKENS = 79
+_DISTINCT_ROWS, _PROMPT_TOKENS = 19, 79
+_REMEDY = "--kernels reference runs without it (slow)"
 
 
-class SelfCheck:
-    """Each method raises InputError if a kernel is wrong."""
+class SelfChecking:
+    """A back end that checks its quantizer and GEMM when first given each kind of input.
 
-    def __init__(self, backend: GpuBackend) -> None:
-        self._backend, self._reference = backend, ReferenceBackend(backend.device)
+    Triton compiles a kernel for each such kind, so these are the very kernels that the model runs.
+    A wrong one raises InputError.
+    """
+
+    def __init__(self, backend: GpuBackend, row_counts: Sequence[int] = ROW_COUNTS) -> None:
+        self.device, self._backend, self._reference = (
+            backend.device,
+            backend,
+            ReferenceBackend(backend.device),
+        )
+        self._row_counts = row_counts
         self._generator = torch.Generator().manual_seed(0)
+        self._checked: set[Hashable] = set()
 
-    def quantizer(self, width: int) -> None:
-        x = self._normal(3, width)
-        for norm in (None, RmsNorm(self._normal(width), 1e-5)):
-            ours, theirs = (each.quantize(x, norm) for each in self._both())
-            self._compare("quantize", ours.codes * ours.scales, theirs.codes * theirs.scales, 2e-3)
-            self._compare("quantize", ours.sums, ours.codes.sum(1, keepdim=True), 0)
+    def describe(self) -> str:
+        return self._backend.describe()
 
-    def gemm(self, kind: type[Matrix], row_counts: Collection[int] = ROW_COUNTS) -> None:
-        name, matrix = self._matrix(kind)
-        form = RowFormat(False, 64) if kind is FloatGroupMatrix else RowFormat()
-        for gated in (False, True):
-            products = [each.pack(matrix, None, gated) for each in self._both()]
-            for count in row_counts:
-                x = self._reference.quantize(self._normal(count, _DEPTH), None, form)
-                start = None if gated else self._normal(count, _CHANNELS)
-                ours, theirs = (each(x, None if start is None else start.clone()) for each in products)
-                self._compare(f"{name} GEMM ({count} rows)", ours, theirs, 1e-5)
+    def take_rows(self, table: Tensor, rows: Tensor) -> Tensor:
+        return self._backend.take_rows(table, rows)
 
-    def attention(self, shape: CacheShape, query_heads: int, bits: int, dtype: torch.dtype) -> None:
+    def quantize(self, x: Tensor, norm: RmsNorm | None = None, form: RowFormat = ROTATED_ROWS) -> Int8Rows:
+        if self._is_new(x.shape[1], norm is None, form.rotated, form.group_size, form.order is None):
+            self._check_quantizer(self._normal(_DISTINCT_ROWS, x.shape[1]), norm, form)
+        return self._backend.quantize(x, norm, form)
+
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, gated: bool = False) -> Int8Matmul:
+        fields = (
+            value if not isinstance(value, Tensor) else value.shape[1:] for value in vars(matrix).values()
+        )
+        if self._is_new(type(matrix), *fields, bias is None, gated):
+            self._check_gemm(matrix, bias, gated)
+        return self._backend.pack(matrix, bias, gated)
+
+    def quantized_cache(self, shape: CacheShape, pages: int, rotary: Tensor, bits: int) -> KVCache:
+        return self._backend.quantized_cache(shape, pages, rotary, bits)
+
+    def float_cache(self, shape: CacheShape, pages: int, rotary: Tensor, dtype: torch.dtype) -> KVCache:
+        return self._backend.float_cache(shape, pages, rotary, dtype)
+
+    def pick(self, logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+        return self._backend.pick(logits, rules)
+
+    def check_attention(
+        self, layer: AttentionLayer, shape: CacheShape, query_heads: int, bits: int, dtype: torch.dtype
+    ) -> None:
         """A prompt and then a decode, at 4, 8 or 16 bits."""
-        shape, pages = CacheShape(1, shape.kv_heads, shape.head_size), (_PROMPT_TOKENS + 1) // PAGE_TOKENS
+        shape, pages = dataclasses.replace(shape, layers=1), (_PROMPT_TOKENS + 1) // PAGE_TOKENS
         angles = self._normal(_PROMPT_TOKENS + 1, shape.head_size // 2)
         rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
         if bits == 16:
-            caches = [kind(shape, pages, rotary, dtype) for kind in (self._backend.float_cache, TorchCache)]
+            caches = [kind(shape, pages, rotary, dtype) for kind in (self.float_cache, TorchCache)]
         else:
-            caches = [each.quantized_cache(shape, pages, rotary, bits) for each in self._both()]
-        table = torch.arange(pages, dtype=torch.int32, device=rotary.device).flip(0)[None]
+            caches = [each.quantized_cache(shape, pages, rotary, bits) for each in (self, self._reference)]
+        table = torch.arange(pages, dtype=torch.int32, device=self.device).flip(0)[None]
+        layer, name = self._tamed(layer), f"KV{bits} write or attention"
         for start, end in ((0, _PROMPT_TOKENS), (_PROMPT_TOKENS, _PROMPT_TOKENS + 1)):
-            positions = torch.arange(start, end, dtype=torch.int32, device=rotary.device)
-            batch, layer = Batch(positions, torch.zeros_like(positions), table), AttentionLayer(0)
+            positions = torch.arange(start, end, dtype=torch.int32, device=self.device)
+            batch = Batch(positions, torch.zeros_like(positions), table)
             qkv = self._normal(end - start, (query_heads + 2 * shape.kv_heads) * shape.head_size)
-            for cache in caches:
-                cache.write(layer, qkv, batch)
-            ours, theirs = (cache.attend(layer, qkv, batch) for cache in caches)
-            self._compare(f"KV{bits} write or attention", ours, theirs, 2e-2)
+            with self._running(name):
+                for cache in caches:
+                    cache.write(layer, qkv, batch)
+                ours, theirs = (cache.attend(layer, qkv, batch) for cache in caches)
+                self._compare(name, ours, theirs, 2e-2)
 
-    def sampler(self, vocabulary: int) -> None:
+    def check_sampler(self, vocabulary: int) -> None:
         # Few tokens have weight, so that rounding does not move a draw across an edge.
         logits, last = self._normal(4, vocabulary) * 20, vocabulary - 1
         rules = [
@@ -81,30 +113,75 @@ class SelfCheck:
             Rule(temperature=2.0, top_p=0.9, draw=0.7),
         ]
         theirs = [pick_token(row, rule).token for row, rule in zip(logits.cpu().numpy(), rules, strict=True)]
-        self._compare("sampling", self._backend.pick(logits, rules)[:, 0].cpu(), torch.tensor(theirs), 0)
+        with self._running("sampling"):
+            self._compare("sampling", self.pick(logits, rules)[:, 0].cpu(), torch.tensor(theirs), 0)
 
-    def _matrix(self, kind: type[Matrix]) -> tuple[str, Matrix]:
-        codes, scales = self._whole(16, _CHANNELS, _DEPTH).byte(), self._normal(_CHANNELS) / 1000
-        levels = self._whole(16, _CHANNELS, _DEPTH // _GROUP).short()
-        if kind is Int4Matrix:
-            return "W4A8", Int4Matrix(codes, _GROUP, levels, -8 * levels, scales)
-        if kind is FloatGroupMatrix:
-            return "float-group W4A8", FloatGroupMatrix(codes, _GROUP, levels / 1000, levels.flip(1).float())
-        return "W8A8", Int8Matrix((self._whole(256, _CHANNELS, _DEPTH) - 128).char(), scales)
+    def _check_quantizer(self, x: Tensor, norm: RmsNorm | None, form: RowFormat) -> None:
+        theirs = self._reference.quantize(x, norm, form)
+        with self._running("quantize"):
+            ours = self._backend.quantize(x, norm, form)
+            sums = ours.codes.unflatten(1, (ours.sums.shape[1], -1)).sum(2)
+            for pair, tolerance in (((ours.codes, theirs.codes), 5e-3), ((ours.scales, theirs.scales), 1e-4)):
+                self._compare("quantize", *pair, tolerance)
+            self._compare("quantize", ours.sums, sums, 0)
 
-    def _both(self) -> tuple[Backend, Backend]:
-        return self._backend, self._reference
+    def _check_gemm(self, matrix: Matrix, bias: Tensor | None, gated: bool) -> None:
+        channels = torch.linspace(0, len(matrix.codes) - 1, CHANNELS, device=self.device).long()
+        few: dict[str, Any] = {
+            n: each[channels] for n, each in vars(matrix).items() if isinstance(each, Tensor)
+        }
+        matrix, bias = dataclasses.replace(matrix, **few), None if bias is None else bias[channels]
+        group_size = math.gcd(matrix.group_size, 64) if isinstance(matrix, FloatGroupMatrix) else None
+        x = self._normal(_DISTINCT_ROWS, matrix.codes.shape[1])
+        rows = self._reference.quantize(x, None, RowFormat(False, group_size))
+        theirs = self._reference.pack(matrix, bias, gated)(rows)
+        product = self._backend.pack(matrix, bias, gated)
+        for count in self._row_counts:
+            name = f"{type(matrix).__name__} GEMM ({count} rows)"
+            taken = torch.arange(count, device=self.device) % _DISTINCT_ROWS
+            with self._running(name):
+                inputs = Int8Rows(*(each[taken] for each in rows))
+                self._compare(name, product(inputs), theirs[taken], 1e-4)
+                if not gated:
+                    self._compare(name, product(inputs, add_to=theirs[taken]), 2 * theirs[taken], 1e-4)
+
+    def _tamed(self, layer: AttentionLayer) -> AttentionLayer:
+        """With mild constants in place of its own, which suit the model's keys and not random ones."""
+
+        def mild(tensor: Tensor) -> Tensor:
+            return 1 + self._normal(*tensor.shape).tanh() / 4
+
+        norms = (norm and norm._replace(gain=mild(norm.gain)) for norm in (layer.query_norm, layer.key_norm))
+        query_norm, key_norm = norms
+        centre, smoothing = (
+            None if each is None else mild(each) for each in (layer.key_centre, layer.key_smoothing)
+        )
+        return AttentionLayer(0, layer.window, query_norm, key_norm, centre, smoothing)
+
+    def _is_new(self, *signature: Hashable) -> bool:
+        is_new = signature not in self._checked
+        self._checked.add(signature)
+        return is_new
 
     def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self._backend.device)
+        return torch.randn(shape, generator=self._generator).to(self.device)
 
-    def _whole(self, below: int, *shape: int) -> Tensor:
-        return torch.randint(below, shape, generator=self._generator).to(self._backend.device)
+    @contextlib.contextmanager
+    def _running(self, kernel: str) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # A missing C compiler, a failure of ptxas, too little shared memory...
+            cause = " ".join(str(error).split())[-300:]
+            raise InputError(
+                f"the {kernel} kernel does not run here ({self.describe()}): {cause}; {_REMEDY}"
+            ) from error
 
     def _compare(self, kernel: str, ours: Tensor, theirs: Tensor, tolerance: float) -> None:
         error = float((ours.double() - theirs.double()).norm() / theirs.double().norm().clamp(min=1e-30))
         if not error <= tolerance:
             raise InputError(
-                f"the {kernel} kernel is wrong here ({self._backend.describe()}): it differs from the "
-                f"reference by {error:.2g} of its size; --kernels reference runs without it (slow)"
+                f"the {kernel} kernel is wrong here ({self.describe()}): it differs from the reference "
+                f"by {error:.2g} of its size; {_REMEDY}"
             )

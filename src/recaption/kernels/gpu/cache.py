@@ -19,6 +19,8 @@ class AttentionTile(NamedTuple):
     lines: int
     warps: int
     stages: int
+    stack: bool = False
+    registers: int | None = None
 
 
 SHORT, LONG = AttentionTile(16, 1, 3), AttentionTile(64, 4, 3)
@@ -85,7 +87,8 @@ class TritonCache:
             if programs:
                 (attend_tiles if self._bits < 16 else attend_float_tiles)[(kv_heads, programs)](
                     *(queries, query_terms, self._layers[layer.index], *_arrays(batch), window),
-                    *(tiles, count, output, *sizes, tile.lines, tile.stages),
+                    *(tiles, count, output, *sizes, tile.lines, tile.stages, tile.stack),
+                    maxnreg=tile.registers,
                     num_warps=tile.warps,
                     **OPTIONS,
                 )
