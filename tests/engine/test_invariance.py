@@ -6,7 +6,7 @@ import random
 import pytest
 
 from recaption import SamplingParams
-from tests.engines import KERNEL_SETS, NATIVE_KERNEL_SETS, drain, make_engine
+from tests.engines import NATIVE_KERNEL_SETS, drain, make_engine
 from tests.quant.formats.packers import save_as
 from tests.tiny import save_tiny_model
 
@@ -71,7 +71,7 @@ def check_invariance(model, kernels, batch, **precision):
     return engine, expected
 
 
-@pytest.mark.parametrize("kernels", KERNEL_SETS)
+@pytest.mark.parametrize("kernels", [*NATIVE_KERNEL_SETS, SLOW_REFERENCE])
 def test_tiny_model(tiny_model, kernels):
     check_invariance(tiny_model, kernels, requests(64, 256, longest=44))
 

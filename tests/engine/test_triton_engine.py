@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from recaption import SamplingParams
-from recaption.engine import graphs
+from recaption.engine import graphs, startup
 from recaption.errors import InputError
+from recaption.kernels.choice import choose_backend
+from recaption.kernels.self_check import SelfChecking
 from tests.engines import drain, greedy, make_engine, needs_card, needs_triton
+from tests.quant.formats.packers import save_as
 from tests.tiny import PROMPT, divergence, save_tiny_model
 
 pytestmark = needs_triton
@@ -29,6 +32,25 @@ def test_predictions_follow_transformers(tmp_path, family, precision, most):
     model = save_tiny_model(tmp_path, family=family)
     prompt = PROMPT if torch.cuda.is_available() else PROMPT[:10]
     assert divergence(model, tmp_path, prompt, precision=precision, dtype="float16", **SMALL) < most
+
+
+@pytest.mark.parametrize("stored", [pytest.param(each, marks=SLOW) for each in (None, "gptq-desc-act")])
+def test_start_up_checks_the_models_own_kernels_and_finds_them_right(tmp_path, monkeypatch, stored):
+    folder = tmp_path / "plain"
+    model = save_tiny_model(folder, family="qwen3", attention_bias=True, head_dim=64)
+    if stored:
+        save_as(stored, model, folder, folder := tmp_path / "quantized")
+    if not torch.cuda.is_available():  # Only a card's kernels are checked unasked.
+        monkeypatch.setattr(startup, "choose_backend", lambda *args: SelfChecking(choose_backend(*args), [3]))
+    checked, compare = set(), SelfChecking._compare
+
+    def note(self, kernel, *rest):
+        checked.add(kernel.split()[0])
+        compare(self, kernel, *rest)
+
+    monkeypatch.setattr(SelfChecking, "_compare", note)
+    make_engine(folder, enforce_eager=True, **SMALL)
+    assert checked == {"quantize", "Int8Matrix", "KV8", "sampling", *["FloatGroupMatrix"] * bool(stored)}
 
 
 def tokens_of(engine, requests):

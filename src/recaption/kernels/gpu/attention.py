@@ -16,8 +16,6 @@ from recaption.kernels.gpu.lanes import (
     round_product,
     side_by_side,
     split_bytes,
-    stacked,
-    stacked_dot,
     stretch,
     wide_dot,
 )
@@ -85,7 +83,6 @@ def attend_tiles(
     bits: constexpr,
     lines: constexpr,
     stages: constexpr,
-    stack: constexpr,
 ) -> None:
     group: constexpr = query_heads // kv_heads
     kv_head, line, channel = (
@@ -99,15 +96,6 @@ def attend_tiles(
         index = (first_row + token).to(tl.int64) * query_heads + kv_head * group + line % group
         query_at = queries + 2 * index * padded_size + channel
         high, low = tl.load(query_at), tl.load(query_at + padded_size)
-        if stack:
-            place = tl.arange(0, 2 * lines)[:, None]
-            own = place // 16 * 8 + place % 8
-            head = (
-                (first_row + tl.minimum(own // group, tokens - 1)).to(tl.int64) * query_heads
-                + kv_head * group
-                + own % group
-            )
-            query = tl.load(queries + (2 * head + place // 8 % 2) * padded_size + channel)
         query_scale, query_sum = tl.load(query_terms + 2 * index), tl.load(query_terms + 2 * index + 1)
         pages = page_table + tl.load(sequences + first_row) * table_width
         position, end = first_position + token, first_position + tokens
@@ -120,33 +108,23 @@ def attend_tiles(
             seen = number * STRETCH + tl.arange(0, STRETCH)
             page = tl.load(pages + tl.minimum(seen // PAGE, (end - 1) // PAGE))
             record = records + (page.to(tl.int64) * kv_heads + kv_head) * record_bytes(size, bits)
-            keys, values = _read_codes(record, size, padded_size, bits)
-            key_scale, key_centre, value_scale, value_centre = _read_floats(
-                record + 2 * PAGE * size * bits // 8
-            )
+            keys, values, floats = _read(record, size, padded_size, bits)
             visible = (seen[None, :] <= position) & (seen[None, :] > position - window)
 
-            scores = (
-                stacked_dot(query, tl.trans(keys)) if stack else wide_dot(high, low, tl.trans(keys))
-            ).to(tl.float32) * query_scale
-            scores = tl.fma(scores, key_scale, query_sum * key_centre)
+            scores = wide_dot(high, low, tl.trans(keys)).to(tl.float32) * query_scale
+            scores = tl.fma(scores, tl.load(floats)[None, :], query_sum * tl.load(floats + PAGE)[None, :])
             scores = tl.where(visible, scores, -float("inf"))
             new_best = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
             fade, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best)
             best = new_best
             total = tl.fma(total, fade, ordered_sum(weights))
             # What a page held before may be NaN, which a weight of zero would not hide.
-            shifted = tl.where(visible, weights * value_centre, 0.0)
+            shifted = tl.where(visible, weights * tl.load(floats + 3 * PAGE)[None, :], 0.0)
             centres = tl.fma(centres, fade, ordered_sum(shifted))
-            scaled = tl.where(visible, weights * value_scale, 0.0)
+            scaled = tl.where(visible, weights * tl.load(floats + 2 * PAGE)[None, :], 0.0)
             top = tl.max(scaled, 1, keep_dims=True)
-            wide = in_slot_order(round_product(scaled, stretch(top, WIDE_LIMIT)))
-            upper, lower = split_bytes(wide)
-            product = (
-                stacked_dot(stacked(wide), tl.trans(values))
-                if stack
-                else wide_dot(upper, lower, tl.trans(values))
-            ).to(tl.float32)
+            upper, lower = split_bytes(in_slot_order(round_product(scaled, stretch(top, WIDE_LIMIT))))
+            product = wide_dot(upper, lower, tl.trans(values)).to(tl.float32)
             sums = tl.fma(product, top * (1.0 / WIDE_LIMIT), sums * fade)
 
         result = (sums + centres) * (1.0 / total)
@@ -157,10 +135,8 @@ def attend_tiles(
 
 
 @triton.jit
-def _read_codes(
-    record: tensor, size: constexpr, padded_size: constexpr, bits: constexpr
-) -> tuple[tensor, ...]:
-    """Keys [tokens, channels] and values [channels, slots]."""
+def _read(record: tensor, size: constexpr, padded_size: constexpr, bits: constexpr) -> tuple[tensor, ...]:
+    """Keys [tokens, channels], values [channels, slots], and where each token's first float is."""
     width: constexpr = size * bits // 8
     token, byte = tl.arange(0, record.shape[0]) % PAGE, tl.arange(0, padded_size * bits // 8)
     key_at = (record + token * width)[:, None] + byte[None, :]
@@ -174,15 +150,4 @@ def _read_codes(
         keys = side_by_side(even, odd)
         even, odd = nibbles(values)
         values = tl.reshape(tl.permute(tl.join(even, odd), 2, 0, 1), [padded_size, record.shape[0]])
-    return keys, values
-
-
-@triton.jit
-def _read_floats(first: tensor) -> tuple[tensor, ...]:
-    """Loaded as one tile they are shared out among the threads; one by one, each thread loads them all."""
-    at = first.to(tl.pointer_type(tl.float32)) + tl.arange(0, first.shape[0]) % PAGE
-    floats = tl.reshape(tl.load(at[:, None] + PAGE * tl.arange(0, 4)[None, :]), [1, first.shape[0], 2, 2])
-    scales, centres = tl.split(floats)
-    key_scale, value_scale = tl.split(scales)
-    key_centre, value_centre = tl.split(centres)
-    return key_scale, key_centre, value_scale, value_centre
+    return keys, values, (record + 2 * PAGE * width).to(tl.pointer_type(tl.float32)) + token

@@ -19,11 +19,10 @@ class AttentionTile(NamedTuple):
     lines: int
     warps: int
     stages: int
-    stack: bool = False
-    registers: int | None = None
 
 
 SHORT, LONG = AttentionTile(16, 1, 3), AttentionTile(64, 4, 3)
+"""For decodes and for prompts."""
 
 
 class _TileLists(NamedTuple):
@@ -59,9 +58,7 @@ class TritonCache:
     def attend(self, layer: AttentionLayer, qkv: Tensor, batch: Batch) -> Tensor:
         rows, sizes = len(qkv), self._sizes(qkv)
         query_heads, kv_heads, size, *_ = sizes
-        queries = qkv.new_empty((rows, query_heads, self._padded_size), dtype=torch.int16).view(
-            self._pool.dtype
-        )
+        queries = self._pool.new_empty((rows, query_heads, 2 * self._padded_size // self._pool.itemsize))
         query_terms = qkv.new_empty((rows, query_heads, 2)) if self._bits < 16 else None
         gain, epsilon = layer.query_norm or (None, 0.0)
         prepare_queries[(triton.cdiv(rows * query_heads, self._lines),)](
@@ -87,8 +84,7 @@ class TritonCache:
             if programs:
                 (attend_tiles if self._bits < 16 else attend_float_tiles)[(kv_heads, programs)](
                     *(queries, query_terms, self._layers[layer.index], *_arrays(batch), window),
-                    *(tiles, count, output, *sizes, tile.lines, tile.stages, tile.stack),
-                    maxnreg=tile.registers,
+                    *(tiles, count, output, *sizes, tile.lines, tile.stages),
                     num_warps=tile.warps,
                     **OPTIONS,
                 )
@@ -105,15 +101,8 @@ class TritonCache:
             tiles = batch.positions.new_empty((rows, 2)), batch.positions.new_empty((rows, 2))
             self._lists = _TileLists(batch, (counts[:1], counts[4:]), tiles)
             list_tiles[(triton.cdiv(rows, _ROWS_LISTED_AT_ONCE),)](
-                *(
-                    batch.positions,
-                    batch.sequences,
-                    *self._lists.counts,
-                    *tiles,
-                    rows,
-                    short_tokens,
-                    long_tokens,
-                ),
+                *(batch.positions, batch.sequences, *self._lists.counts, *tiles),
+                *(rows, short_tokens, long_tokens),
                 reach=triton.next_power_of_2(long_tokens),
                 block=_ROWS_LISTED_AT_ONCE,
                 **OPTIONS,

@@ -29,7 +29,6 @@ def attend_float_tiles(
     bits: constexpr,
     lines: constexpr,
     stages: constexpr,
-    stack: constexpr,
 ) -> None:
     """Takes the arguments of `attend_tiles`."""
     group: constexpr = query_heads // kv_heads

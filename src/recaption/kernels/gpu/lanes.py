@@ -70,22 +70,6 @@ def wide_dot(high: tensor, low: tensor, codes: tensor) -> tensor:
 
 
 @triton.jit
-def stacked(wide: tensor) -> tensor:
-    """Eight lines of high bytes, then their low bytes, and so on: a thread holds both of a line."""
-    is_high = 1 - tl.arange(0, 2)[None, :, None, None]
-    parts = (tl.reshape(wide, [wide.shape[0] // 8, 1, 8, wide.shape[1]]) + 128 * is_high) >> 8 * is_high
-    return tl.reshape(parts.to(tl.int8), [2 * wide.shape[0], wide.shape[1]])
-
-
-@triton.jit
-def stacked_dot(both: tensor, codes: tensor) -> tensor:
-    """The exact product of `stacked` 16-bit integers and 8-bit ones, on int8 tensor cores."""
-    parts = tl.reshape(tl.dot(both, codes, out_dtype=tl.int32), [both.shape[0] // 16, 2, 8, codes.shape[1]])
-    high, low = tl.split(tl.permute(parts, 0, 2, 3, 1))
-    return tl.reshape(high * 256 + low, [both.shape[0] // 2, codes.shape[1]])
-
-
-@triton.jit
 def side_by_side(left: tensor, right: tensor) -> tensor:
     return tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), [left.shape[0], 2 * left.shape[1]])
 

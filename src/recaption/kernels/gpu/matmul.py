@@ -46,7 +46,6 @@ def multiply(
         "tile_rows": tile.rows,
         "stages": tile.stages,
         "num_warps": tile.warps,
-        "maxnreg": tile.registers,
     }
     if matrix.kind == FLOAT_GROUPS:
         _float_group_matmul[(tiles,)](codes, slabs, **shared, **OPTIONS)

@@ -24,7 +24,6 @@ class Tile(NamedTuple):
     """If the output has too few tiles to give each processor this many, the depth is split as well."""
     bulk_copies: bool = False
     """Load with Hopper's copy engine."""
-    registers: int | None = None
 
 
 _FEW_ROWS = (Tile(64, 16, 4, 6, 4), Tile(64, 32, 4, 6, 4), Tile(64, 64, 4, 4, 2), Tile(64, 128, 4, 4, 1))
