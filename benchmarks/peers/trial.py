@@ -11,6 +11,8 @@ from .measure import Run, measure
 from .store import Records
 from .workloads import Workload
 
+_CLEARLY_LESS = 0.97  # A smaller gain is noise, and the first values are those known to do well.
+
 
 def try_settings(engine: Engine, workload: Workload, threads: int) -> tuple[Run | None, list[Run]]:
     """The fastest run, and all of them. A candidate is stopped as soon as it cannot win.
@@ -28,7 +30,7 @@ def try_settings(engine: Engine, workload: Workload, threads: int) -> tuple[Run 
         seconds = run.cpu_seconds if cpu else run.seconds
         print(f"  trial of {engine.name}, {change or run.settings}: {run.outcome(seconds)}", flush=True)
         runs.append(run)
-        if run.finished and seconds < least:
+        if run.finished and seconds < least * _CLEARLY_LESS:
             best, least = run, seconds
     return best, runs
 

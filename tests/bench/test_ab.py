@@ -140,6 +140,15 @@ def test_the_gate_passes_only_a_measured_kl(events, arm, reference, finding):
     assert finding.split(":")[0] in output.page(report, "today")
 
 
+def test_a_reference_that_cannot_run_fails_the_run_and_a_short_one_is_noted(events):
+    assert not reported(Scripted("a", events), reference=Scripted("reference", events, on_lap=failing_at(1)))[
+        1
+    ]
+    report, passed = reported(Scripted("a", events), reference=Scripted("reference", events), rows=1)
+    assert passed
+    assert "An interval of quality needs 8 reference rows or more." in report.notes
+
+
 def test_the_captions_that_differ_most_come_first(events):
     changes = {CAPTIONS[2]: CAPTIONS[2].replace("runs", "walks"), CAPTIONS[7]: "Something else entirely."}
     arms = Scripted("a", events), Scripted("b", events, say=lambda text: changes.get(text, text))

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from recaption import SamplingParams
-from recaption.engine import leader, startup
+from recaption.engine import leader, model_part
 from recaption.engine.collectives import RankError
 from recaption.errors import InputError
 from tests.engine.test_invariance import requests, run
@@ -169,8 +169,8 @@ def test_a_fault_in_a_followers_part_is_one_line(tmp_path):
 
 @pytest.mark.slow
 def test_ranks_on_cpus_share_one_memory_and_are_refused_before_loading(tiny_model, monkeypatch):
-    monkeypatch.setattr(startup, "spare_memory", lambda *_: 1 << 20)
-    monkeypatch.setattr(startup.DecoderLoader, "load", lambda *_: pytest.fail("it loaded"))
+    monkeypatch.setattr(model_part, "spare_memory", lambda *_: 1 << 20)
+    monkeypatch.setattr(model_part.DecoderLoader, "load", lambda *_: pytest.fail("it loaded"))
     assert refusal(tiny_model, "^a request of 640 tokens does not fit", tensor_parallel_size=2)
 
 

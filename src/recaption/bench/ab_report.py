@@ -6,13 +6,13 @@ from typing import Any
 
 from recaption.bench import ab_sections, intervals
 from recaption.bench.ab import Comparison, Entrant
-from recaption.bench.ab_results import ArmResult, failures, summarize
+from recaption.bench.ab_results import LEAST_ROWS, ArmResult, failures, summarize
 from recaption.bench.machine import describe_machine
 from recaption.bench.report import Marked, Report, Section, Table, plain_settings
 
 
 def make_report(comparison: Comparison, data_path: str, max_kl: float | None) -> tuple[Report, bool]:
-    """The report, and whether every arm ran and passed the gate."""
+    """The report, and whether every arm and the reference ran, and the arms passed the gate."""
     experiment, results, reference = comparison.experiment, summarize(comparison), comparison.reference
     by_name = {each.name: asdict(each) for each in results}
     yardstick = failures(reference.laps[0].outcomes) if reference and not reference.error else None
@@ -20,7 +20,7 @@ def make_report(comparison: Comparison, data_path: str, max_kl: float | None) ->
         Marked(f"{e.arm.name} could not run: {e.error}", "loss") for e in comparison.entrants if e.error
     ]
     gate = [_gate(each, max_kl) for each in results] if max_kl is not None else []
-    passed = not broken and all(each.tone == "win" for each in gate)
+    passed = not broken and not (reference and reference.error) and all(each.tone == "win" for each in gate)
     settings = {
         "data_path": data_path,
         "recipe": {"name": experiment.recipe.name, "digest": experiment.recipe.digest}
@@ -64,6 +64,8 @@ def _arms(comparison: Comparison) -> Section:
 
 def _finding(result: ArmResult, baseline: ArmResult) -> Marked:
     """Users pay for accepted captions, so those decide, if the baseline has any."""
+    if result.per_second["accepted_captions"] and not baseline.per_second["accepted_captions"]:
+        return Marked(f"{result.name} has accepted captions, and {baseline.name} has none.", "win")
     kind = "accepted_captions" if result.ratios["accepted_captions"] else "captions"
     ratio = result.ratios[kind]
     assert ratio
@@ -110,6 +112,8 @@ def _notes(comparison: Comparison, results: Sequence[ArmResult]) -> Iterator[str
         yield f"{rows:,} rows a repeat do not fill a batch of {seats:,}, so a long job may run faster."
     if not comparison.together and len(standing) > 1 and repeats > 1:
         yield "The arms were loaded one at a time, so drift had longer to act between their turns."
+    if any(each.fidelity and each.fidelity.rows < LEAST_ROWS for each in results):
+        yield f"An interval of quality needs {LEAST_ROWS} reference rows or more."
     for each in results:
         if each.fidelity and each.fidelity.no_kl_because:
             yield f"{each.name} has no KL, since {each.fidelity.no_kl_because}."

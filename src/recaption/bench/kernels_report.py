@@ -73,6 +73,8 @@ def _notes(survey: Survey, sums: Sequence[Gemm]) -> Iterator[str]:
     theirs = [each for each in sums if each.kind == gemm.INT_MM and each.rows >= COMPUTE_BOUND_ROWS]
     if theirs and max(each.operations_per_second for each in theirs) < _UNTUNED * int8.best:
         yield f"{gemm.INT_MM} stays under {_UNTUNED:.0%} of the ceiling here, so beating it says little."
+    if any(each.kind in gemm.OURS and each.operations_per_second > int8.best for each in sums):
+        yield "The int8 ceiling can be passed: without VNNI, sums in 16 bits take fewer instructions."
     if (share := min(int8.readings) / int8.best) < _STEADY:
         yield f"The int8 ceiling's worst reading is {share:.0%} of its best: the machine was not steady."
 

@@ -12,12 +12,13 @@ from recaption.engine.args import EngineArgs
 from recaption.engine.beams import BeamSearch
 from recaption.engine.block_pool import BlockPool
 from recaption.engine.detokenizer import TokenBytes
+from recaption.engine.model_part import ModelConfig
 from recaption.engine.params import ProfilingConfig, SamplingParams, StreamParams
 from recaption.engine.passes import Passes
 from recaption.engine.request import Output, OutputRules, Request
 from recaption.engine.roster import Roster
 from recaption.engine.scheduler import Scheduler
-from recaption.engine.startup import ModelConfig, load_model
+from recaption.engine.startup import load_model
 from recaption.engine.streaming import Stream
 from recaption.errors import InputError
 from recaption.models.tokenizer import TextCodec

@@ -104,12 +104,13 @@ def _cpu_backend(kernels: str, threads: int) -> Backend:
     try:
         from recaption.kernels import _native
         from recaption.kernels.cpu import CpuBackend
+
+        supported = _native.supported()
+        if kernels not in ("auto", *supported):
+            raise InputError(f"this CPU cannot run the {kernels} kernels; it has {', '.join(supported)}")
+        return CpuBackend(supported[0] if kernels == "auto" else kernels, threads)
     except ImportError as error:
         raise InputError(
             f"the compiled CPU kernels are missing ({error}): reinstall recaption, "
             "or use --kernels reference (slow)"
         ) from error
-    supported = _native.supported()
-    if kernels not in ("auto", *supported):
-        raise InputError(f"this CPU cannot run the {kernels} kernels; it has {', '.join(supported)}")
-    return CpuBackend(supported[0] if kernels == "auto" else kernels, threads)
