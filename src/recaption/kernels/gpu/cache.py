@@ -81,6 +81,8 @@ class TritonCache:
         for tile, programs, tiles, count in zip(
             (short, long), (min(rows, sequences + 16), long_programs), lists.tiles, lists.counts, strict=True
         ):
+            if self._bits == 16 and self._padded_size > 128:  # An L40S has no room to fetch these ahead.
+                tile = tile._replace(stages=1)
             if programs:
                 (attend_tiles if self._bits < 16 else attend_float_tiles)[(kv_heads, programs)](
                     *(queries, query_terms, self._layers[layer.index], *_arrays(batch), window),

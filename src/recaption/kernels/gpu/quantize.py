@@ -1,4 +1,4 @@
-"""Norm, reordering, rotation and rounding of activations, in one kernel that reads each row once."""
+"""Norm, rotation and rounding of activations, in one kernel that reads each row once."""
 
 import torch
 import triton
@@ -23,8 +23,10 @@ def quantize_rows(x: Tensor, norm: RmsNorm | None, form: RowFormat) -> Int8Rows:
     block = triton.next_power_of_2(depth)
     gain, epsilon = norm or (None, 0.0)
     tile_rows = max(TILE_ELEMENTS // block, 1)
+    if form.order is not None:  # In the kernel, a wide row's addresses would overflow shared memory.
+        x, gain = x.index_select(1, form.order), None if gain is None else gain.index_select(0, form.order)
     _quantize[(triton.cdiv(rows, tile_rows),)](
-        *(dense(x), gain, float(epsilon), form.order, *result, rows, width, depth, groups),
+        *(dense(x), gain, float(epsilon), *result, rows, width, depth, groups),
         tile_rows=tile_rows,
         block=block,
         group_size=form.group_size or block,
@@ -40,7 +42,6 @@ def _quantize(
     source: tensor,
     gain: tensor,
     epsilon: float,
-    order: tensor,
     codes: tensor,
     scales: tensor,
     sums: tensor,
@@ -55,11 +56,10 @@ def _quantize(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
     column = tl.arange(0, block)[None, :]
-    taken = column if order is None else tl.load(order + column, column < width, 0)
-    x = tl.load(source + row * width + taken, (row < rows) & (column < width), 0.0)
+    x = tl.load(source + row * width + column, (row < rows) & (column < width), 0.0)
     if gain is not None:
         x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + epsilon)
-        x *= tl.load(gain + taken, column < width, 0.0)
+        x *= tl.load(gain + column, column < width, 0.0)
     x = tl.reshape(rotate(x, rotation), [tile_rows, block // group_size, group_size])
     top = largest_magnitude(x)
     rounded = round_product(x, stretch(top, 127.0))
