@@ -67,7 +67,7 @@ class SelfChecking:
         fields = (
             value if not isinstance(value, Tensor) else value.shape[1:] for value in vars(matrix).values()
         )
-        if self._is_new(type(matrix), *fields, bias is None, gated):
+        if self._is_new(type(matrix).__name__, *fields, bias is None, gated):
             self._check_gemm(matrix, bias, gated)
         return self._backend.pack(matrix, bias, gated)
 
