@@ -4,11 +4,13 @@ Each has one row an output channel. Its depth is a multiple of 64, and its last 
 Scales and offsets are float32.
 """
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
 
 GROUP_MULTIPLE = 32
+ACTIVATION_GROUP = 64
 
 
 def spread(by_group: Tensor, group_size: int, depth: int) -> Tensor:
@@ -70,3 +72,8 @@ class FloatGroupMatrix:
 
 
 Matrix = Int8Matrix | Int4Matrix | FloatGroupMatrix
+
+
+def activation_group(matrix: Matrix) -> int | None:
+    """How many columns of its input share a scale; None for the whole row."""
+    return math.gcd(matrix.group_size, ACTIVATION_GROUP) if isinstance(matrix, FloatGroupMatrix) else None

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ from recaption.kernels.backend import (
     RmsNorm,
     RowFormat,
 )
-from recaption.kernels.matrices import FloatGroupMatrix, Matrix
+from recaption.kernels.matrices import Matrix, activation_group
 from recaption.kernels.picking import Lean, Rule, pick_token
 from recaption.kernels.reference import ReferenceBackend
 from recaption.kernels.torch_cache import TorchCache
@@ -131,9 +130,8 @@ class SelfChecking:
             n: each[channels] for n, each in vars(matrix).items() if isinstance(each, Tensor)
         }
         matrix, bias = dataclasses.replace(matrix, **few), None if bias is None else bias[channels]
-        group_size = math.gcd(matrix.group_size, 64) if isinstance(matrix, FloatGroupMatrix) else None
         x = self._normal(_DISTINCT_ROWS, matrix.codes.shape[1])
-        rows = self._reference.quantize(x, None, RowFormat(False, group_size))
+        rows = self._reference.quantize(x, None, RowFormat(False, activation_group(matrix)))
         theirs = self._reference.pack(matrix, bias, gated)(rows)
         product = self._backend.pack(matrix, bias, gated)
         for count in self._row_counts:

@@ -1,7 +1,6 @@
 """A linear layer's quantized weight, wherever it came from."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,9 +9,8 @@ from torch import Tensor
 
 from recaption.kernels.backend import RowFormat
 from recaption.kernels.hadamard import rotate
-from recaption.kernels.matrices import FloatGroupMatrix, Matrix
+from recaption.kernels.matrices import Matrix, activation_group
 
-ACTIVATION_GROUP = 64
 # Weights are widened to float32 this many elements at a time, to keep the peak of memory low.
 _SLICE_ELEMENTS = 1 << 20
 
@@ -28,12 +26,7 @@ class QuantizedWeight:
     """int32: the input that each column of an unrotated matrix takes, if not the one of its own number."""
 
     def row_format(self) -> RowFormat:
-        group_size = (
-            math.gcd(self.matrix.group_size, ACTIVATION_GROUP)
-            if isinstance(self.matrix, FloatGroupMatrix)
-            else None
-        )
-        return RowFormat(self.rotated, group_size, self.order)
+        return RowFormat(self.rotated, activation_group(self.matrix), self.order)
 
     def dequantize(self, inputs: int) -> Tensor:
         """The plain [outputs, inputs] weight that this stands for."""

@@ -12,7 +12,7 @@ from recaption.kernels.matrices import FloatGroupMatrix, Int8Matrix, Matrix
 INT8, INT4, FLOAT_GROUPS = "int8", "int4", "float groups"
 GATE_RUN = 8
 """Gate and up channels alternate in runs of this many, which puts each pair in one thread's registers."""
-_CHANNEL_MULTIPLE = 256  # The widest tile.
+_CHANNEL_MULTIPLE = 256  # Every tile's width divides it.
 _SLAB_DEPTH = 128
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from recaption.kernels.matrices import ACTIVATION_GROUP
 from recaption.quant.formats.grouped import AwqReader, CompressedTensorsReader, GptqReader
 from recaption.quant.formats.own import OwnReader
 from recaption.quant.formats.qserve import QServeReader
 from recaption.quant.formats.reader import Tensors, WeightReader
 from recaption.quant.formats.recognise import Format, Quantization
 from recaption.quant.precision import describe_groups
-from recaption.quant.weights import ACTIVATION_GROUP
 
 _READERS: dict[Format, type[WeightReader]] = {
     Format.OWN: OwnReader,
