@@ -11,7 +11,7 @@ from recaption import __version__
 from recaption.cli import bench, export, quantize, recipes, restore, rewrite, serve, status
 from recaption.cli.console import logging_to_stderr
 from recaption.cli.flags import Parser
-from recaption.errors import FaultError, RecaptionError
+from recaption.errors import FaultError, RecaptionError, UnavailableError
 from recaption.shards.errors import LockedError
 from recaption.worker.report import ExitCode
 from recaption.worker.stop import Stop, Stopped
@@ -37,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             logger.error("%s", error)
             if isinstance(error, FaultError):
                 return ExitCode.FAULT
-            return ExitCode.WORK_REMAINS if isinstance(error, LockedError) else ExitCode.BAD_INPUT
+            may_pass = isinstance(error, LockedError | UnavailableError)
+            return ExitCode.WORK_REMAINS if may_pass else ExitCode.BAD_INPUT
         except Stopped:
             logger.info("stopped")
             return ExitCode.WORK_REMAINS

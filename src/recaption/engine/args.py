@@ -8,8 +8,11 @@ from recaption.errors import InputError
 from recaption.quant.precision import PRECISIONS, Precision
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 KERNEL_CHOICES = ("auto", "avx512_vnni", "avx_vnni", "avx2", "portable", "triton", "reference")
 _LOAD_FORMATS = ("auto", "pt", "safetensors", "npcache", "dummy")
+_TILINGS = ("auto", "on", "off")
+_TOWER_PRECISIONS = ("auto", "w8a8", "w16a16")
 _DTYPES = {"half": "float16", "float": "float32"} | {n: n for n in ("auto", "float16", "bfloat16", "float32")}
 
 
@@ -54,6 +57,10 @@ class EngineArgs:
     disable_speculation: bool = _option(False, "check no drafts from the prompt in small batches")
     enforce_eager: bool = _option(False, "use no CUDA graphs")
     load_format: str = _option("auto", "dummy makes random weights, for speed tests", choices=_LOAD_FORMATS)
+    tiling: str = _option("auto", "cut a picture into tiles (auto: as the model does)", choices=_TILINGS)
+    tower_precision: str = _option(
+        "auto", "of a vision tower (auto: w16a16 if the precision is, else w8a8)", choices=_TOWER_PRECISIONS
+    )
     ifb_mode: bool = _option(False, "batch in flight (commands always do)")
     omit_prompt: bool = _option(False, "leave the prompt out of the text (commands always do)")
     seed: int = _option(0, "seed of a command's sampling; the engine takes one with each request", type=int)

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from recaption.media.kinds import Media
 from recaption.rewrite.budget import Budget
 
 
@@ -13,6 +14,8 @@ class Message:
 
     role: Literal["system", "user", "assistant"]
     content: str
+    media: tuple[object, ...] = ()
+    """What `SightedGenerator.prepare` returned. It is shown before the text."""
 
 
 @dataclass(frozen=True)
@@ -76,3 +79,13 @@ class Generator(Protocol):
 
     def abort(self, keys: Iterable[Hashable]) -> None:
         """Forget these requests, reporting nothing."""
+
+
+class SightedGenerator(Generator, Protocol):
+    """One that can be shown pictures and videos."""
+
+    def prepare(self, media: Media) -> object:
+        """Resize and encode, or raise InputError. Any thread may call it, so it can run ahead of `poll`."""
+
+    def most_frames(self, request: ChatRequest) -> int | None:
+        """How many frames of one video would fit beside this text and its answer. None if it cannot know."""
