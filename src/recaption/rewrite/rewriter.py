@@ -14,6 +14,7 @@ from recaption.rewrite.checks import Failure
 from recaption.rewrite.generator import Completion, Generator
 from recaption.rewrite.recipe import Recipe
 from recaption.rewrite.recipe_file import choose_recipe
+from recaption.rewrite.remote_args import RemoteArgs, refuse_beams
 from recaption.rewrite.shorten import shortened
 from recaption.rewrite.values import check_value
 from recaption.shards.formats.base import Output, as_text
@@ -60,8 +61,8 @@ class _Work:
 class Rewriter:
     """Rewrites captions with one model and a recipe: asks, cleans, checks and retries. Not thread-safe.
 
-    `model` is a hub name, a folder, `EngineArgs` or any `Generator`. It loads when a caption first needs it.
-    An option left at None is the recipe's own.
+    `model` is a hub name, a folder, `EngineArgs`, `RemoteArgs` or any `Generator`. It loads when a caption
+    first needs it. An option left at None is the recipe's own.
 
     >>> for result in Rewriter().rewrite({"dog": "A long caption of a dog..."}):
     ...     print(result.key, result.text if result.ok else result.reason)
@@ -69,7 +70,7 @@ class Rewriter:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | EngineArgs | Generator = DEFAULT_MODEL,
+        model: str | os.PathLike[str] | EngineArgs | RemoteArgs | Generator = DEFAULT_MODEL,
         *,
         recipe: str | os.PathLike[str] | Recipe | None = None,
         prompt: str | None = None,
@@ -94,6 +95,8 @@ class Rewriter:
             seed=seed,
             checks=checks,
         )
+        if isinstance(model, RemoteArgs):
+            refuse_beams(self.recipe.sampling.num_beams)
         self._max_attempts: int = check_value("max_attempts", max_attempts)
         self._working: dict[bytes, _Work] = {}
         self._ended: deque[Completion] = deque()
@@ -130,6 +133,11 @@ class Rewriter:
             from recaption.rewrite.local import LocalGenerator  # Imports torch.
 
             self._model = LocalGenerator(self._model)
+        elif isinstance(self._model, RemoteArgs):
+            self.recipe.checks.budget.load()
+            from recaption.rewrite.remote.generator import RemoteGenerator  # Imports openai.
+
+            self._model = RemoteGenerator(self._model)
         return self._model
 
     def render(self, caption: object) -> str:
@@ -146,7 +154,7 @@ class Rewriter:
     @property
     def has_room(self) -> bool:
         """Whether another `submit` would help to keep the model busy."""
-        capacity = 1 if isinstance(self._model, EngineArgs) else self._model.capacity
+        capacity = 1 if isinstance(self._model, EngineArgs | RemoteArgs) else self._model.capacity
         return len(self._working) < capacity and self._in_flight < capacity * _KEYS_PER_REQUEST
 
     def submit(self, key: Hashable, caption: object, attempt: int = 1, recipe: Recipe | None = None) -> None:
