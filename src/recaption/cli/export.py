@@ -3,15 +3,13 @@
 import argparse
 import logging
 import re
-from collections.abc import Sequence
 
-from recaption.cli import flags
+from recaption.cli import division, flags
 from recaption.cli.console import plural
 from recaption.cli.ticker import ticking
 from recaption.errors import InputError
 from recaption.shards.history import History
-from recaption.shards.listing import DataSet, Location, first_of
-from recaption.shards.shard import Shard
+from recaption.shards.listing import Location, first_of
 from recaption.worker.export import Export, ExportReport
 from recaption.worker.export_captions import ON_FAILED, Options
 from recaption.worker.export_folder import ExportFolder, require_apart
@@ -40,9 +38,7 @@ def add_flags(parser: flags.Parser) -> None:
         "--format", "tar, to take only the tars of a folder (default: as before)", choices=("json", "tar")
     )
     parser.flag("--info_path", "a wids index, which numbers the tars", type=flags.path, metavar="FILE")
-    parser.worker_flags()
-    parser.flag("--num-chunks", "divide the tars among N workers", type=flags.at_least(1), metavar="N")
-    parser.flag("--chunk-idx", "which of those this is, from 0", type=flags.at_least(0), metavar="I")
+    division.add_flags(parser)
 
 
 def run(args: argparse.Namespace, stop: Stop) -> int:
@@ -52,10 +48,10 @@ def run(args: argparse.Namespace, stop: Stop) -> int:
             raise InputError(f"--captions_dir {args.captions_dir} is not a folder")
         data, history = find_tars(location, args.output_key), History(location.folder, args.output_key)
         require_apart(args.save_dir, {location.input_folder, location.folder})
-        goal = history.goal
+        goal, selected = history.goal, division.division(args).whole_shards(data.shards)
         mine, everything, others = (
             [Input(shard, goal) for shard in shards]
-            for shards in (_select(data, args), data.shards, find_neighbours(location, args.output_key))
+            for shards in (selected, data.shards, find_neighbours(location, args.output_key))
         )
         if not mine:
             return ExitCode.DONE
@@ -72,19 +68,6 @@ def _ending(text: str) -> str:
     if not _ENDING.fullmatch(ending := text.removeprefix(".").lower()) or len(ending) > 64:
         raise argparse.ArgumentTypeError(f"must be a file's ending, such as txt or short.txt, not {text!r}")
     return ending
-
-
-def _select(data: DataSet, args: argparse.Namespace) -> Sequence[Shard]:
-    chunks, index = args.num_chunks, args.chunk_idx
-    if chunks is None and index is None:
-        return flags.select(data, args)
-    if chunks is None or index is None or index >= chunks:
-        raise InputError("--num-chunks N and --chunk-idx I go together, with I from 0 to N - 1")
-    if args.job_id is not None or args.gpu_id is not None:
-        raise InputError("give --num-chunks and --chunk-idx, or --job_id and --gpu_id, not both")
-    shards = data.shards[index::chunks]
-    logger.info("chunk %d of %d takes %d of %s", index, chunks, len(shards), plural(len(data.shards), "tar"))
-    return shards
 
 
 def _print_exported(report: ExportReport, folder: ExportFolder, on_failed: str) -> None:

@@ -1,19 +1,14 @@
 """Argument parsing: one-line errors, both spellings of every flag, and the flags that commands share."""
 
 import argparse
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from recaption.cli.console import plural
 from recaption.errors import InputError
 from recaption.shards.layout import FORMATS
-from recaption.shards.listing import DataSet, Location
-from recaption.shards.shard import Shard
-
-logger = logging.getLogger("recaption")
+from recaption.shards.listing import Location
 
 
 class _OneSpelling(argparse.HelpFormatter):
@@ -62,14 +57,9 @@ class Parser(argparse.ArgumentParser):
         help = "a field that identifies a row; repeat it for several together (default: the row's position)"
         self.flag("--id_key", help, type=name, action="append", metavar="K")
         self.flag("--info_path", "a wids index, which numbers the shards", type=path, metavar="FILE")
+        self.flag("--shard_list", "a text file that names and numbers the shards", type=path, metavar="FILE")
         if save_dir:
             self.flag("--save_dir", save_dir, type=path, metavar="DIR")
-
-    def worker_flags(self) -> None:
-        """The flags that `select` reads."""
-        self.flag("--job_id", "take only shard job_id * gpus_per_job + gpu_id", type=at_least(0), metavar="J")
-        self.flag("--gpu_id", "see --job_id", type=at_least(0), metavar="G")
-        self.flag("--gpus_per_job", "see --job_id (default: 8)", type=at_least(1), default=8, metavar="N")
 
     def max_failed_flag(self) -> None:
         help = "the share of rows that may fail without exit code 3 (default: 0)"
@@ -78,21 +68,8 @@ class Parser(argparse.ArgumentParser):
 
 def location(args: argparse.Namespace, save_dir: Path | None) -> Location:
     id_keys = tuple(dict.fromkeys(args.id_key or ()))
-    return Location(args.data_path, args.info_path, save_dir, args.format, args.records, id_keys)
-
-
-def select(data: DataSet, args: argparse.Namespace) -> list[Shard]:
-    """This worker's shards: all, or one, or none."""
-    total = plural(len(data.shards), "shard")
-    if args.job_id is None and args.gpu_id is None:
-        logger.info("no --job_id or --gpu_id, so taking all shards (%d)", len(data.shards))
-        return data.shards
-    index = (args.job_id or 0) * args.gpus_per_job + (args.gpu_id or 0)
-    if index >= len(data.shards):
-        logger.info("index %d is past the end of %s: nothing to do", index, total)
-        return []
-    logger.info("taking %s, index %d of %s", data.shards[index].name, index, total)
-    return [data.shards[index]]
+    reading = args.format, args.records, id_keys
+    return Location(args.data_path, args.info_path, save_dir, *reading, shard_list=args.shard_list)
 
 
 def name(text: str) -> str:

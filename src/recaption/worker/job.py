@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from recaption.shards import mirror
@@ -38,7 +38,7 @@ class _OpenShard:
 
 @dataclass(eq=False, slots=True)
 class _Row:
-    """A task and its shard: the key under which the rewriter knows a caption."""
+    """A task and its shard: the key under which the row worker knows it."""
 
     shard: _OpenShard
     task: Task
@@ -51,7 +51,7 @@ class Job:
     def __init__(
         self, plan: Plan, stop: Stop, on_progress: OnProgress = lambda finished, total: None
     ) -> None:
-        self._plan, self._mode, self._rewriter = plan, plan.options.mode, plan.rewriter
+        self._plan, self._mode, self._worker = plan, plan.options.mode, plan.worker
         self._stop, self._on_progress = stop, on_progress
         self._retry_only = plan.history.admit(plan.settings, self._mode)
         self._run: Run | None = None
@@ -73,7 +73,7 @@ class Job:
             logger.info("stopping: saving the finished rows")
             self._save()
         finally:
-            with ExitStack() as owned:
+            with closing(self._worker), ExitStack() as owned:
                 for shard in self._open:
                     owned.enter_context(shard.writer)
                     shard.backlog.close()
@@ -85,12 +85,12 @@ class Job:
     def _work(self) -> None:
         while self._unopened or self._open or self._waiting.held:
             self._stop.check()
-            if self._unsubmitted and self._rewriter.has_room:
+            if self._unsubmitted and self._worker.has_room:
                 if row := next(self._unsubmitted, None):
-                    self._rewriter.submit(row, row.task.values, row.task.attempts + 1)
+                    self._worker.submit(row, row.shard.part.shard, row.task)
                 else:
                     self._unsubmitted = None
-            elif self._unopened and self._rewriter.has_room and len(self._open) < MAX_OPEN_SHARDS:
+            elif self._unopened and self._worker.has_room and len(self._open) < MAX_OPEN_SHARDS:
                 self._visit(self._unopened.popleft())
             elif self._open:
                 self._collect()
@@ -155,7 +155,7 @@ class Job:
             # The model first: if it cannot load, no settings are fixed and no backup is left behind.
             if backlog.needs_model:
                 with self._stop.interruptible():
-                    self._rewriter.load()
+                    self._worker.load()
             opened = _OpenShard(part, writer, self._join_run(), backlog, backlog.count)
             if part.span == WHOLE:
                 writer.back_up(opened.run.number)
@@ -176,7 +176,7 @@ class Job:
 
     def _collect(self) -> None:
         with self._stop.interruptible():
-            results = self._rewriter.poll()
+            results = self._worker.poll()
         entries: defaultdict[_OpenShard, list[Entry]] = defaultdict(list)
         for result in results:
             row: _Row = result.key

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recaption.engine.args import EngineArgs
+from recaption.engine.identity import ModelIdentity, identify_model
+from recaption.rewrite.remote_args import RemoteArgs, identify_remote
 from recaption.rewrite.rewriter import DEFAULT_MAX_ATTEMPTS
 from recaption.shards.history import Mode
 from recaption.shards.records import WHOLE, Span
@@ -24,3 +26,11 @@ class Options:
     rows: Span = WHOLE  # Counted across the worker's shards.
     keep_backup: bool = False
     keep_going: bool = False
+    remote: RemoteArgs | None = None  # Servers that take the engine's place.
+
+    @property
+    def model(self) -> EngineArgs | RemoteArgs:
+        return self.remote or self.engine
+
+    def identify_model(self) -> ModelIdentity:
+        return identify_remote(self.remote) if self.remote else identify_model(self.engine)

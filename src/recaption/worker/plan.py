@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from recaption.engine.identity import identify_model
 from recaption.errors import InputError
 from recaption.rewrite import Recipe, Rewriter
 from recaption.rewrite.recipe_file import parse_recipe
@@ -21,6 +20,7 @@ from recaption.shards.shard import Shard, former_names
 from recaption.worker.choices import Fields
 from recaption.worker.fields import require_sources
 from recaption.worker.options import Options
+from recaption.worker.rows import RowWorker, TextRows
 
 
 class Part(NamedTuple):
@@ -28,6 +28,7 @@ class Part(NamedTuple):
 
     shard: Shard
     span: Span
+    is_piece: bool = False  # Other workers of this job have the rows around it.
 
     @property
     def is_empty(self) -> bool:
@@ -43,29 +44,38 @@ class Plan:
     layout: Layout
     settings: Settings
     goal: Goal
-    rewriter: Rewriter  # Its model is not loaded yet.
+    worker: RowWorker  # Its model is not loaded yet.
 
 
-def make_plan(fields: Fields, shards: Sequence[Shard], options: Options) -> Plan:
-    """Raise InputError if the options cannot work on these of the data set's shards. Writes nothing."""
-    recipe, settings = _settings(fields, options)
-    if (beams := recipe.sampling.num_beams) > options.engine.max_num_seqs:
-        raise InputError(
-            f"{beams} beams need --max-num-seqs {beams} or more, not {options.engine.max_num_seqs}"
-        )
-    if options.mode.recheck and (options.mode.overwrite or not recipe.checked):
-        raise InputError(f"--recheck cannot go with {'--overwrite' if recipe.checked else '--no-checks'}")
-    goal = settings.goal(fields.history.field, options.mode.overwrite)
-    require_sources(shards, goal, recipe, fields.data.others)
+def plan_rows(
+    shards: Sequence[Shard], history: History, settings: Settings, worker: RowWorker, options: Options
+) -> Plan:
+    """Any command's plan for these shards, given what decides its output and what makes it."""
+    if options.mode.recheck and (options.mode.overwrite or not worker.checked):
+        raise InputError(f"--recheck cannot go with {'--overwrite' if worker.checked else '--no-checks'}")
+    goal = settings.goal(history.field, options.mode.overwrite)
     if goal.in_place:
         _refuse_renamed(shards, goal.field)
     parts = [part for part in _divide(shards, goal, options.rows) if part.shard.origin or not part.is_empty]
-    rewriter = Rewriter(options.engine, recipe=recipe, max_attempts=options.max_attempts)
-    return Plan(options, parts, fields.history, fields.data.layout, settings, goal, rewriter)
+    return Plan(options, parts, history, shards[0].layout, settings, goal, worker)
 
 
-def _settings(fields: Fields, options: Options) -> tuple[Recipe, Settings]:
-    model, stored = identify_model(options.engine), fields.history.settings
+def make_plan(fields: Fields, shards: Sequence[Shard], options: Options) -> Plan:
+    """A rewrite's. Raise InputError if the options cannot work on these shards. Writes nothing."""
+    recipe, settings = choose_settings(fields, options)
+    if (beams := recipe.sampling.num_beams) > options.engine.max_num_seqs and not options.remote:
+        raise InputError(
+            f"{beams} beams need --max-num-seqs {beams} or more, not {options.engine.max_num_seqs}"
+        )
+    rewriter = Rewriter(options.model, recipe=recipe, max_attempts=options.max_attempts)
+    plan = plan_rows(shards, fields.history, settings, TextRows(rewriter), options)
+    require_sources(shards, plan.goal, recipe, fields.data.others)
+    return plan
+
+
+def choose_settings(fields: Fields, options: Options) -> tuple[Recipe, Settings]:
+    """The recipe with its options applied, and all that decides a row's output."""
+    model, stored = options.identify_model(), fields.history.settings
     paths = (stored.sources if stored else {}) | fields.sources
 
     def of(plain: Recipe) -> tuple[Recipe, Settings]:

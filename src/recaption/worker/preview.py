@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -9,23 +10,25 @@ from itertools import islice
 
 from recaption.errors import InputError
 from recaption.rewrite import Result
-from recaption.rewrite.checks import Failure
 from recaption.shards.errors import ShardError
 from recaption.shards.reading import or_backup, read_rows
+from recaption.shards.records import Task
+from recaption.shards.shard import Shard
 from recaption.worker.plan import Part, Plan
+from recaption.worker.rows import RowWorker
 from recaption.worker.status import count_shard
 
 logger = logging.getLogger("recaption")
 
 SHARDS_COUNTED = 16
 
-_Sample = list[tuple[str, dict[str, object]]]
+_Sample = list[tuple[Shard, Task]]
 
 
 @dataclass(frozen=True)
 class Preview:
     prompt: str
-    rows: list[tuple[str, dict[str, object], Result]]  # Where the row is, its sources, and what became of it.
+    rows: list[tuple[str, Mapping[str, object], Result]]  # Each row's place, sources and result.
     rows_per_second: float
     pending: int
     pending_is_exact: bool
@@ -42,20 +45,35 @@ def preview(plan: Plan, count: int) -> Preview:
             logger.error("%s: %s", part.shard.name, error)
     if not sample:
         raise InputError(f"no row has a usable caption in field {', '.join(map(repr, plan.goal.paths))}")
-    prompt = plan.rewriter.render(sample[0][1])
-    start = time.perf_counter()
-    results = {result.key: result for result in plan.rewriter.rewrite(sources for _, sources in sample)}
-    rate = len({repr(sources) for _, sources in sample}) / (time.perf_counter() - start)
+    with closing(plan.worker) as worker:
+        prompt = worker.render(*sample[0])
+        start = time.perf_counter()
+        results = _results(worker, sample)
+        rate = len({task.source for _, task in sample}) / (time.perf_counter() - start)
 
     counted = parts[:: -(-len(parts) // SHARDS_COUNTED)]
-    pending = sum(count_shard(shard, plan.goal, span).tally.pending for shard, span in counted)
-    rows = [(place, sources, results[index]) for index, (place, sources) in enumerate(sample)]
+    pending = sum(count_shard(part.shard, plan.goal, part.span).tally.pending for part in counted)
+    rows = [
+        (f"{shard.name} {task.key!r}", plan.worker.shown(task), results[index])
+        for index, (shard, task) in enumerate(sample)
+    ]
     return Preview(prompt, rows, rate, pending * len(parts) // len(counted), len(counted) == len(parts))
 
 
 def _first_usable(plan: Plan, part: Part, count: int, from_backup: bool) -> _Sample:
     """The first rows, done or not, so that two previews can be compared."""
     with closing(read_rows(part.shard, plan.goal, part.span, from_backup=from_backup)) as rows:
-        named = ((f"{part.shard.name} {row.key!r}", row.sources) for row in rows)
-        usable = (each for each in named if not isinstance(plan.rewriter.recipe.read(each[1]), Failure))
-        return list(islice(usable, count))
+        usable = (row for row in rows if plan.worker.needs_model(row.sources))
+        return [(part.shard, row.task()) for row in islice(usable, count)]
+
+
+def _results(worker: RowWorker, sample: _Sample) -> dict[int, Result]:
+    results: dict[int, Result] = {}
+    submitted = 0
+    while len(results) < len(sample):
+        if submitted < len(sample) and worker.has_room:
+            worker.submit(submitted, *sample[submitted])
+            submitted += 1
+        else:
+            results |= {result.key: result for result in worker.poll()}
+    return results

@@ -1,0 +1,100 @@
+"""What `rewrite` and `caption` share: the job flags, and the way from them to an exit code."""
+
+import argparse
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
+
+from recaption.cli import division, flags, job_text, remote_flags
+from recaption.cli.console import ProgressDisplay
+from recaption.engine.args import EngineArgs
+from recaption.errors import InputError
+from recaption.shards.history import Mode
+from recaption.shards.listing import DataSet
+from recaption.shards.records import Span
+from recaption.shards.shard import Shard
+from recaption.worker.job import Job
+from recaption.worker.launch.shares import share_of
+from recaption.worker.options import Options
+from recaption.worker.plan import Plan
+from recaption.worker.preview import preview
+from recaption.worker.report import ExitCode, Report
+from recaption.worker.stop import Stop
+
+logger = logging.getLogger("recaption")
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What a command makes of its own flags."""
+
+    data: DataSet
+    plan: Callable[[Sequence[Shard]], Plan]
+    """For some of `data.shards`, at least one. It checks all that needs no model, and writes nothing."""
+    finish: Callable[[Plan, Report], None] = lambda plan, report: None
+    """Called once, after all this command's workers have ended. `plan.parts` are its share, maybe none."""
+
+
+def add_flags(parser: flags.Parser) -> None:
+    count, index = flags.at_least(1), flags.at_least(0)
+    parser.switch("--overwrite", "redo the rows that were not made with these settings")
+    parser.switch("--retry-failed", "give each failed row further attempts")
+    parser.switch("--recheck", "redo just the rows whose stored text fails the checks")
+    parser.max_failed_flag()
+    parser.switch("--keep-going", "do not stop if nearly all rows fail, or get one caption")
+    parser.switch("--keep-backup", "keep a shard's backup when it is finished")
+    division.add_flags(parser)
+    parser.flag(
+        "--start", "the first row to take, counted from 0 across shards", type=index, default=0, metavar="N"
+    )
+    parser.flag("--end", "the row to stop before", type=index, metavar="N")
+    help = "run N engines, each on its own cards or cores (default: 1, or as many as a Ray cluster has)"
+    parser.flag("--workers", help, type=count, metavar="N")
+    parser.flag("--executor", "where they run (default: local)", choices=("local", "ray"))
+    help = "the Ray cluster to join: HOST:PORT or auto (default: $RAY_ADDRESS, or else start one here)"
+    parser.flag("--ray-address", help, type=flags.name, metavar="ADDRESS")
+    parser.switch("--list", "print the numbering of the shards, and stop")
+    parser.flag("--preview", "print N results and an estimate, and write nothing", type=count, metavar="N")
+    remote_flags.add_flags(parser)
+    EngineArgs.add_cli_args(parser)
+
+
+def options(args: argparse.Namespace, **own: Any) -> Options:
+    """From the job flags. `own` are the other fields of Options."""
+    if args.end is not None and args.end < args.start:
+        raise InputError(f"--end {args.end} is before --start {args.start}")
+    return Options(
+        dataclasses.replace(EngineArgs.from_cli_args(args), local_rank=division.division(args).local_rank),
+        remote=remote_flags.remote_args(args),
+        mode=Mode(args.overwrite, args.retry_failed, args.recheck),
+        rows=Span(args.start, args.end),
+        keep_backup=args.keep_backup,
+        keep_going=args.keep_going,
+        **own,
+    )
+
+
+def run(args: argparse.Namespace, stop: Stop, prepare: Callable[[argparse.Namespace], Work]) -> int:
+    with stop.interruptible():
+        mine, work = division.division(args), prepare(args)
+        if note := work.data.numbering_note():
+            logger.info("%s", note)
+        if args.list:
+            job_text.print_numbering(work.data, args.gpus_per_job)
+            return ExitCode.DONE
+        if not (shards := mine.candidates(work.data.shards)):
+            return ExitCode.DONE
+        plan = work.plan(shards)
+        plan = dataclasses.replace(plan, parts=share_of(plan.parts, mine.share, plan.goal))
+        if args.preview:
+            job_text.print_preview(preview(plan, args.preview))
+            return ExitCode.DONE
+    with closing(ProgressDisplay()) as progress:
+        job = Job(plan, stop, progress.update)
+        report = job.run()
+    work.finish(plan, report)
+    job_text.print_summary(plan, report, job.finished, progress.seconds)
+    job_text.print_advice(plan, report)
+    return report.exit_code(args.max_failed)
