@@ -2,10 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeAlias
+
+from recaption.errors import InputError
+from recaption.media.errors import MediaError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+# Endings only find files; the decoders go by content. HEIC is listed so that it fails aloud.
+PICTURE_ENDINGS = frozenset(
+    {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "avif"}
+    | {"jp2", "j2k", "pbm", "pgm", "ppm", "pnm", "heic", "heif"}
+)
+VIDEO_ENDINGS = frozenset(
+    {"mp4", "m4v", "mov", "3gp", "3g2", "mkv", "webm", "avi", "ts", "mts", "m2ts", "mpg", "mpeg", "vob"}
+    | {"flv", "f4v", "wmv", "asf", "ogv", "mxf", "dv", "rm", "rmvb", "y4m", "ivf", "h264", "h265", "hevc"}
+)
+
+# Above a 64-megapixel photo, and below the size at which Pillow starts to warn.
+MAX_PIXELS = 80_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,3 +33,14 @@ class Video:
 
 
 Media: TypeAlias = "Image | Video"
+
+
+def require_vision() -> None:
+    missing = [name for module, name in (("PIL", "Pillow"), ("av", "PyAV")) if not find_spec(module)]
+    if missing:
+        raise InputError(f"pictures and videos need {' and '.join(missing)}: pip install 'recaption[vision]'")
+
+
+def check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise MediaError("too_large", f"{width} x {height} pixels is over the limit of {MAX_PIXELS:,}")

@@ -1,0 +1,116 @@
+"""Evenly spaced frames of a clip, for as little decoding as gives exactly those frames."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import BinaryIO
+
+import av
+import numpy as np
+from av.video.frame import PictureType, VideoFrame
+from PIL.Image import Image
+
+from recaption.errors import InputError
+from recaption.media.clip import Clip, Packet, open_clip
+from recaption.media.errors import MediaError
+from recaption.media.frames import Renderer
+from recaption.media.kinds import Video, check_pixels
+from recaption.media.timeline import Mark, Run, Timeline, evenly_spaced
+
+_SEEK_OVER = 64  # Packets. Fewer are quicker to read past.
+
+
+class _Astray(Exception):
+    """The file did not do what its timeline promised."""
+
+
+def read_video(source: Path | BinaryIO, frames: int) -> Video:
+    """`frames` frames from the first to the last, or each once if there are no more. Raises MediaError.
+
+    A file object must be seekable. It is read from its start, and left open.
+    """
+    if frames < 1:
+        raise InputError(f"the number of frames must be at least 1, not {frames}")
+    try:
+        with ExitStack() as stack:
+            file = stack.enter_context(source.open("rb")) if isinstance(source, Path) else source
+            return Video(_read(file, frames))
+    except av.FFmpegError as error:
+        raise MediaError("broken_media", f"the video cannot be decoded: {error.strerror}") from error
+    except OSError as error:
+        raise MediaError(
+            "unreadable_media", f"the video cannot be read: {error.strerror or error}"
+        ) from error
+
+
+def _read(file: BinaryIO, frames: int) -> list[Image]:
+    with open_clip(file) as clip:
+        timeline = Timeline(clip)
+    if timeline.trusted and (runs := timeline.runs(frames)):
+        for seek in (True, False):
+            with suppress(_Astray, av.FFmpegError), open_clip(file) as clip:
+                return list(_decode_runs(clip, runs, seek))
+    return _decode_all(file, frames, len(timeline))
+
+
+def _decode_runs(clip: Clip, runs: list[Run], seek: bool) -> Iterator[Image]:
+    renderer = Renderer(clip.stream.sample_aspect_ratio)
+    packets, position = clip.packets(), 0
+    for run in runs:
+        if seek and run.first - position > _SEEK_OVER:
+            clip.container.seek(run.seek_time, stream=clip.stream)
+            packets = clip.packets()
+        # A seek is only as exact as the container's index, so read on to the very packet.
+        key = next((p for p in packets if p.is_keyframe and Mark.of(p) == run.mark), None)
+        if key is None:
+            raise _Astray
+        group = chain([key], islice(packets, run.last - run.first))
+        yield from map(renderer.render, _wanted_frames(clip, group, run))
+        position = run.last + 1
+
+
+def _wanted_frames(clip: Clip, packets: Iterator[Packet], run: Run) -> Iterator[VideoFrame]:
+    decoder, wanted = clip.stream.codec_context, set(run.times)
+    # In H.264 nothing depends on a frame marked as no reference. In HEVC a higher layer may.
+    unwanted = "NONREF" if decoder.name == "h264" else "DEFAULT"
+    latest = None
+    for packet in chain(packets, [None]):
+        decoder.skip_frame = "DEFAULT" if packet is None or packet.pts in wanted else unwanted
+        for frame in decoder.decode(packet):
+            if frame.pts is None or (latest is not None and frame.pts <= latest):
+                raise _Astray
+            if frame.pts == run.mark.pts and not frame.key_frame and frame.pict_type != PictureType.I:
+                raise _Astray
+            latest = frame.pts
+            if latest in wanted:
+                wanted.remove(latest)
+                yield frame
+    decoder.flush_buffers()
+    if wanted:
+        raise _Astray
+
+
+def _decode_all(file: BinaryIO, frames: int, expected: int) -> list[Image]:
+    """Goes by the frames that come out of the decoder, twice if the packets misled about their number."""
+    for _ in range(2):
+        wanted = set(evenly_spaced(np.arange(expected), frames))
+        images, count = [], 0
+        with open_clip(file) as clip:
+            renderer = Renderer(clip.stream.sample_aspect_ratio)
+            for count, frame in enumerate(_every_frame(clip), 1):
+                if count - 1 in wanted:
+                    images.append(renderer.render(frame))
+            if not count:
+                check_pixels(clip.stream.coded_width, clip.stream.coded_height)
+                raise MediaError("no_frames", "the video has no frame that can be decoded")
+        if count == expected:
+            break
+        expected = count
+    return images
+
+
+def _every_frame(clip: Clip) -> Iterator[VideoFrame]:
+    for packet in chain(clip.packets(), [None]):
+        with suppress(av.FFmpegError):  # As a player does, go on past a damaged packet.
+            yield from clip.stream.decode(packet)
