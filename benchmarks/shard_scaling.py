@@ -96,6 +96,13 @@ def write_data(folder: Path, kind: str, count: int) -> None:
             (folder / f"{row['id']}.txt").write_text(row["caption"])
 
 
+def write_model(folder: Path) -> None:
+    """Enough to be fingerprinted. It is never loaded."""
+    folder.mkdir()
+    (folder / "config.json").write_text("{}")
+    (folder / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
+
+
 class Cost(NamedTuple):
     seconds: float
     parts: tuple[float, ...]  # Of those seconds: checks, the rest of `Rewriter`, and the rest of the command.
@@ -152,9 +159,7 @@ def measure(kind: str, rows: int, parent: Path | None, quick: bool) -> Iterator[
     with tempfile.TemporaryDirectory(dir=parent) as root:
         folder, model = Path(root, "data"), Path(root, "model")
         folder.mkdir()
-        model.mkdir()
-        (model / "config.json").write_text("{}")
-        (model / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")  # Never loaded.
+        write_model(model)
         in_a_new_process(write_data, folder, kind, rows)
         rewrite = ["rewrite", "--model", str(model)]
         redo = [*rewrite, "--overwrite", "--seed"]

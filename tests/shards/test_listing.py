@@ -3,7 +3,7 @@ import json
 import pytest
 
 from recaption.errors import InputError
-from recaption.shards import listing
+from recaption.shards import inventory, listing
 
 
 def find_shards(data_path, info_path=None, **flags):
@@ -119,3 +119,40 @@ def test_no_shards_is_an_error(tmp_path):
         find_shards(tmp_path)
     with pytest.raises(InputError, match="No such file"):
         find_shards(tmp_path / "typo")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_shard_list_gives_the_shards_and_their_order(tmp_path, encoding):
+    touch(tmp_path, "a é.json", "b.json", "added later.json")
+    (tmp_path / "_list").write_bytes("/old/place/b.tar\r\n\r\ngone.json\r\na é.json".encode(encoding))
+    index = info(tmp_path, [{"url": "b.tar", "nsamples": 3}])
+    data = find_shards(tmp_path, index, shard_list=tmp_path / "_list")
+    found = [(shard.name, shard.expected_rows) for shard in data.shards]
+    assert found == [("b.json", 3), ("gone.json", None), ("a é.json", None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("\n", "not a list"), ("a.json\n..", "not a list"), ("a.tar\na.json", "2 times")]
+)
+def test_a_bad_shard_list_is_named(tmp_path, text, message):
+    (tmp_path / "_list").write_text(text)
+    with pytest.raises(InputError, match=message):
+        find_shards(tmp_path, shard_list=tmp_path / "_list")
+
+
+def test_a_wids_index_is_not_taken_as_the_only_shard(tmp_path):
+    with pytest.raises(InputError, match="give it as --info_path"):
+        find_shards(info(tmp_path, [{"url": "s.tar", "nsamples": 1}]))
+
+
+def test_listing_opens_only_files_that_nothing_vouches_for_and_those_once(tmp_path, monkeypatch):
+    touch(tmp_path, "new.json", "begun.json", "beside.json", "beside.tar")
+    (tmp_path / ".recaption/shards/begun.json").mkdir(parents=True)
+    (tmp_path / "_list").write_text("new.json")
+    opened = []
+    monkeypatch.setattr(inventory, "is_wids_index", lambda path: opened.append(path.name))
+    assert (len(find_shards(tmp_path).shards), opened) == (3, ["new.json"])
+    find_shards(tmp_path, shard_list=tmp_path / "_list")
+    index = info(tmp_path, [{"url": "new.tar", "nsamples": 1}])
+    find_shards(tmp_path, index)
+    assert opened == ["new.json", "index.json"]

@@ -24,7 +24,9 @@ RowEdit = Callable[[RowLedger], object]
 _WITH_COLUMNS = ("csv", "tsv", "parquet")
 
 
-def try_commit(snapshot: Snapshot, edit: RowEdit | None, drop_column: bool) -> Written | None:
+def try_commit(
+    snapshot: Snapshot, edit: RowEdit | None, drop_column: bool, confirm_lock: Callable[[], None]
+) -> Written | None:
     """Steps 1 to 3. None if another program has changed the shard meanwhile."""
     shard, files, content = snapshot.shard, snapshot.files, snapshot.content
     written, stamp, changed = Written(), content.stamp, drop_column
@@ -50,6 +52,7 @@ def try_commit(snapshot: Snapshot, edit: RowEdit | None, drop_column: bool) -> W
             for row in content.rows(snapshot.view):
                 visit(row)
         snapshot.finish()
+        confirm_lock()
         snapshot.undo.sync()
         added = bool(snapshot.manifest and snapshot.manifest.footer.added_column)
         added = not drop_column and (added or (changed and _lacks_column(snapshot)))
@@ -57,6 +60,7 @@ def try_commit(snapshot: Snapshot, edit: RowEdit | None, drop_column: bool) -> W
         out.write(
             manifest.Footer(stamp, shard.reading(snapshot.goal), snapshot.whole, folded, added).encode()
         )
+    confirm_lock()
     return written if not changed or content.publish(files.staged_shard) else None
 
 

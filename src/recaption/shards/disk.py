@@ -6,21 +6,20 @@ It also offers the ways of looking at files that `probe` has.
 import errno
 import io
 import os
-import socket
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from filelock import BaseFileLock, FileLock, Timeout
-
 from recaption.errors import RecaptionError
-from recaption.shards.errors import LockedError, ShardError, WriteError
+from recaption.shards.errors import ShardError, StaleWriteError, WriteError
+from recaption.shards.locks import Lock
 from recaption.shards.positioned import Positioned
 from recaption.shards.probe import CHUNK
 from recaption.shards.probe import OpenFile as OpenFile
 from recaption.shards.probe import Stamp as Stamp
+from recaption.shards.probe import afresh as afresh
 from recaption.shards.probe import digest as digest
 from recaption.shards.probe import exists as exists
 from recaption.shards.probe import identity as identity
@@ -38,7 +37,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise WriteError(f"cannot write {path}: {error.strerror or error}") from error
+        kind = StaleWriteError if error.errno == errno.ESTALE else WriteError
+        raise kind(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def make_folder(path: Path) -> None:
@@ -161,27 +161,10 @@ def write_all(descriptor: int, data: bytes) -> None:
         rest = rest[os.write(descriptor, rest) :]
 
 
-def lock(path: Path, wait_seconds: float = 0) -> BaseFileLock:
+def lock(path: Path, wait_seconds: float = 0) -> Lock:
     """Take a lock that the kernel frees when its owner dies, or raise LockedError."""
     make_folder(path.parent)
-    held = FileLock(path, timeout=wait_seconds, fallback_to_soft=False, on_acquired=_sign)
-    try:
-        held.acquire()
-    except Timeout:
-        holder = ""
-        with suppress(OSError):
-            holder = path.read_text(errors="replace").strip()
-        raise LockedError(f"{holder or 'another process'} holds {path}") from None
-    except OSError as error:
-        raise WriteError(f"cannot lock {path}: {error.strerror or error}") from error
-    return held
-
-
-def _sign(lock_descriptor: int) -> None:
-    """Tell those who wait whom they wait for. Only a hint, so it is not synced and may fail."""
-    with suppress(OSError):
-        name = os.fsencode(f"process {os.getpid()} on {socket.gethostname()}\n")
-        os.ftruncate(lock_descriptor, os.pwrite(lock_descriptor, name, 0))
+    return Lock(path, wait_seconds)
 
 
 def _mode_within(model: Path) -> int:

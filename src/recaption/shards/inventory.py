@@ -1,6 +1,7 @@
 """Which of a folder's files are shards, in each format. Nothing that we write is among them."""
 
 import os
+from collections.abc import Container
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from recaption.shards import disk
 from recaption.shards.formats.registry import format_name
 from recaption.shards.history import History
 from recaption.shards.layout import FORMATS
-from recaption.shards.shard import TEXT_FOLDER, Shard
+from recaption.shards.shard import TEXT_FOLDER, Shard, names_with_state
 from recaption.shards.text_folder import USUAL_ENDING, ending_of, without_notices
 from recaption.shards.wids import is_wids_index, json_name
 
@@ -17,15 +18,20 @@ _INDEX_ENDINGS = ("_info.json", "_stats.json")
 
 
 class Inventory:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, by_name: bool = False) -> None:
+        """`by_name` takes folders for files too. Telling them apart can cost NFS a look-up for each name."""
         self.folder = folder
+        self._indexes: dict[str, bool] = {}
         with os.scandir(folder) as entries:
-            is_folder = {entry.name: entry.is_dir() for entry in entries}
+            is_folder = {entry.name: not by_name and entry.is_dir() for entry in entries}
         self.all_names = sorted(is_folder)
         self._files = [name for name in self.all_names if not is_folder[name] and not name.startswith(".")]
 
-    def names(self, shard_format: str) -> list[str]:
-        """The shards, in the order of their numbers. A tar's is named for its JSON."""
+    def names(self, shard_format: str, known: Container[str] = ()) -> list[str]:
+        """The shards, in the order of their numbers. A tar's is named for its JSON.
+
+        Files that are `known` to be shards are not looked at.
+        """
         if shard_format == "tar":
             if twice := next((tars for tars in self._tars.values() if len(tars) > 1), None):
                 raise InputError(f"{' and '.join(twice)} in {self.folder} would share one JSON file")
@@ -33,16 +39,27 @@ class Inventory:
         if shard_format == "txt":
             has_captions = any(ending_of(name, (USUAL_ENDING,)) for name in without_notices(self._theirs))
             return [TEXT_FOLDER] if has_captions or self.written_endings else []
-        return [name for name in self._by_format.get(shard_format, ()) if self._is_shard(name, shard_format)]
+        candidates = self._by_format.get(shard_format, ())
+        return [name for name in candidates if name in known or self._is_shard(name, shard_format)]
 
-    def present(self) -> dict[str, list[str]]:
+    def present(self, known: Container[str] = ()) -> dict[str, list[str]]:
         """The formats that are there, with their shards. JSON hides all others."""
-        if shards := self.names("json"):
+        if shards := self.names("json", known):
             return {"json": shards}
-        return {each: shards for each in FORMATS if (shards := self.names(each))}
+        return {each: shards for each in FORMATS if (shards := self.names(each, known))}
 
     def tar_of(self, name: str) -> Path | None:
         return self.folder / self._tars[name][0] if name in self._tars else None
+
+    def is_index(self, name: str) -> bool:
+        """Only a file that no worker has taken for a shard is opened."""
+        if name not in self._indexes:
+            self._indexes[name] = name not in self._worked_on and is_wids_index(self.folder / name)
+        return self._indexes[name]
+
+    @cached_property
+    def _worked_on(self) -> set[str]:
+        return names_with_state(self.folder)
 
     @cached_property
     def written_endings(self) -> tuple[str, ...]:
@@ -81,6 +98,4 @@ class Inventory:
             return not (may_be_ours and disk.exists(Shard(self.folder / name).born_mark))
         if name.startswith("_"):  # Spark, Hive and pyarrow keep their own files so.
             return False
-        return shard_format != "json" or not (
-            name.lower().endswith(_INDEX_ENDINGS) or is_wids_index(self.folder / name)
-        )
+        return shard_format != "json" or not (name.lower().endswith(_INDEX_ENDINGS) or self.is_index(name))

@@ -1,7 +1,7 @@
 """From the flags that say where the data is to its shards, in the order in which they are numbered."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from recaption.shards.history import History
 from recaption.shards.inventory import Inventory
 from recaption.shards.layout import FORMATS, Layout
 from recaption.shards.shard import TEXT_FOLDER, Shard, shards_with_state
-from recaption.shards.wids import json_name, read_info
+from recaption.shards.wids import json_name, read_info, read_shard_list
 
 logger = logging.getLogger("recaption")
 
@@ -29,6 +29,7 @@ class Location:
     format: str | None = None
     records: str | None = None
     id_keys: tuple[str, ...] = ()
+    shard_list: Path | None = None
 
     @property
     def is_folder(self) -> bool:
@@ -87,7 +88,7 @@ def find_shards(location: Location, field: str | None = None, *, writing: bool =
     if history and writing and not history.live_runs:
         history = None
     try:
-        inventory = Inventory(location.input_folder)
+        inventory = Inventory(location.input_folder, by_name=location.shard_list is not None)
         if location.is_folder:
             return _list_folder(location, inventory, history, writing)
     except OSError as error:
@@ -100,9 +101,10 @@ def find_shards(location: Location, field: str | None = None, *, writing: bool =
         name = next(
             (each for each in inventory.names("tar") if inventory.tar_of(each) == location.data_path), name
         )
-    counts = read_info(location.info_path) if location.info_path else {}
-    if location.info_path and name not in counts:
-        raise InputError(f"{location.info_path} does not list {name}")
+    if shard_format == "json" and inventory.is_index(name):
+        raise InputError(f"{location.data_path} is a wids index, not a shard: give it as --info_path")
+    if (counts := _listed(location)) and name not in counts:
+        raise InputError(f"{location.shard_list or location.info_path} does not list {name}")
     return _data_set(location, inventory, history, shard_format, {name: counts.get(name)})
 
 
@@ -130,19 +132,20 @@ def first_of(names: Sequence[str]) -> str:
 def _list_folder(location: Location, inventory: Inventory, history: History | None, writing: bool) -> DataSet:
     stored = [each for each in history.layouts.values() if each.listed or not writing] if history else []
     stored.sort(key=lambda layout: not layout.listed)
-    counts = read_info(location.info_path) if location.info_path else None
+    counts = _listed(location)
     chosen = location.format or (stored[0].format if stored else None)
     shard_format = chosen or _choose_format(inventory, counts)
-    names = inventory.names(shard_format) or ([TEXT_FOLDER] if chosen == "txt" else [])
     if counts and shard_format == "txt":
-        raise InputError("--info_path numbers shards, and a folder of caption files is only one")
+        flag = "--shard_list" if location.shard_list else "--info_path"
+        raise InputError(f"{flag} numbers shards, and a folder of caption files is only one")
+    if location.shard_list:
+        return _data_set(location, inventory, history, shard_format, counts, listed=True)
+    names = inventory.names(shard_format, counts) or ([TEXT_FOLDER] if chosen == "txt" else [])
     if counts and (unlisted := [name for name in names if name not in counts]):
         logger.warning("leaving out %s, which %s does not list", first_of(unlisted), location.info_path)
     if not (counts or names):
         raise InputError(f"{inventory.folder} holds no shards in the format {shard_format}")
-    data = _data_set(
-        location, inventory, history, shard_format, dict(counts or dict.fromkeys(names)), listed=True
-    )
+    data = _data_set(location, inventory, history, shard_format, counts or dict.fromkeys(names), listed=True)
     if shard_format != "json":
         return data
     others = [] if chosen else [each for each in FORMATS[1:-1] if inventory.names(each)]
@@ -151,8 +154,16 @@ def _list_folder(location: Location, inventory: Inventory, history: History | No
     )
 
 
-def _choose_format(inventory: Inventory, counts: dict[str, int] | None) -> str:
-    present = inventory.present()
+def _listed(location: Location) -> Mapping[str, int | None]:
+    """The shards that the flags name, in order, each with its number of rows if that is known."""
+    counts = read_info(location.info_path) if location.info_path else {}
+    if location.shard_list is None:
+        return counts
+    return {name: counts.get(name) for name in read_shard_list(location.shard_list)}
+
+
+def _choose_format(inventory: Inventory, counts: Mapping[str, int | None]) -> str:
+    present = inventory.present(counts)
     if counts:
         listed = (each for each, names in present.items() if any(name in counts for name in names))
         return next(listed, "json")
@@ -188,7 +199,7 @@ def _data_set(
     inventory: Inventory,
     history: History | None,
     shard_format: str,
-    counts: dict[str, int | None],
+    counts: Mapping[str, int | None],
     listed: bool = False,
 ) -> DataSet:
     stored = history.layouts.get(shard_format) if history else None

@@ -1,15 +1,16 @@
 """Looking at files. A failure is a ShardError, never taken for absence: recovery depends on that."""
 
+import errno
 import hashlib
 import io
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self, TypeVar, cast
 
-from recaption.shards.errors import ShardError
+from recaption.shards.errors import ShardError, StaleReadError
 from recaption.shards.positioned import Positioned
 from recaption.shards.stored import DIGEST_DIGITS
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 CHUNK = 1 << 18
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_STALE_TRIES = 3
+T = TypeVar("T")
 
 
 class Stamp(NamedTuple):
@@ -81,15 +84,30 @@ class _Reader(Positioned):
 
 
 def unreadable(path: Path, error: OSError) -> ShardError:
-    return ShardError(f"cannot read {path}: {error.strerror or error}")
+    kind = StaleReadError if error.errno == errno.ESTALE else ShardError
+    return kind(f"cannot read {path}: {error.strerror or error}")
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise unreadable(path, error) from error
+class reading:
+    """A class, since a generator would cost more than the system call that it guards."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            raise unreadable(self._path, error) from error
+
+
+def afresh(read: Callable[[], T]) -> T:
+    """Call `read`, and again if another machine replaced a file under it."""
+    for _ in range(_STALE_TRIES - 1):
+        with suppress(StaleReadError):
+            return read()
+    return read()
 
 
 def identity(path: Path) -> tuple[int, int, int] | None:
@@ -114,9 +132,12 @@ def names_in(folder: Path) -> list[str]:
 
 
 def read(path: Path) -> bytes | None:
-    with reading(path), suppress(*_ABSENT):
-        return path.read_bytes()
-    return None
+    def once() -> bytes | None:
+        with reading(path), suppress(*_ABSENT):
+            return path.read_bytes()
+        return None
+
+    return afresh(once)
 
 
 def open_if_there(path: Path) -> BinaryIO | None:

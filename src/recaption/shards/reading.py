@@ -36,7 +36,7 @@ def raw_rows(
 def or_backup(shard: Shard, read: Callable[[bool], T]) -> tuple[T, bool]:
     """Call `read(False)`, and if the shard is broken, `read(True)` for its backup. Say which it was."""
     try:
-        return read(False), False
+        return disk.afresh(lambda: read(False)), False
     except BrokenShardError as broken:
         if not disk.exists(shard.backup.path):
             raise
@@ -56,9 +56,9 @@ def count(shard: Shard, goal: Goal, span: Span = WHOLE, *, from_backup: bool = F
 def stored_tally(shard: Shard, goal: Goal, span: Span = WHOLE) -> Tally | None:
     """The counts from the manifest alone, or None if the shard has to be read."""
     files, view = shard.files(goal.field), shard.view(goal)
-    if files.journals() or disk.exists(files.next_manifest) or not mirror.is_current(shard, view):
+    if any(files.underway()) or not mirror.is_current(shard, view):
         return None
-    stamp, footer = shard.stamp(view), manifest.read_footer(files.manifest)
+    stamp, footer = disk.afresh(lambda: (shard.stamp(view), manifest.read_footer(files.manifest)))
     if footer is None or (footer.stamp, footer.reading) != (stamp, shard.reading(goal)):
         return None
     tally = footer.summary.tally(goal)

@@ -1,10 +1,11 @@
 """The facts that we keep about rows: in the journal, the manifest and the undo file."""
 
 import dataclasses
+import operator
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -145,7 +146,7 @@ class Tally:
         return self.done + self.failed + self.pending
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Tally(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
 @dataclass

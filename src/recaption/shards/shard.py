@@ -4,8 +4,9 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from recaption.shards import disk, manifest, stored
 from recaption.shards.backup import Backup
@@ -21,35 +22,59 @@ from recaption.shards.text_folder import TextFolder, caption_files, folder_stamp
 
 TEXT_FOLDER = ".txt"
 """The name of the shard that a folder of caption files is. No file has it."""
+_JOURNAL_ENDING = re.compile(r"(?:\.(\d+)-(\d+)?)?\.journal")
+
+
+class Underway(NamedTuple):
+    """What a field's workers have begun in a shard. Of a shard at rest, nothing."""
+
+    journals: dict[Path, Span]  # One for the whole shard, and one for each range.
+    has_next_manifest: bool
 
 
 class FieldFiles:
+    """A name is worked out when it is asked for: a skip needs one, and the staged shard's costs a look-up."""
+
     def __init__(self, shard: "Shard", field: str) -> None:
-        self._state, self._stem = shard.state, stored.field_stem(field)
-        self.manifest = shard.state / f"{self._stem}.manifest"
-        self.next_manifest = shard.state / f"{self._stem}.next"
-        self.undo = shard.state / f"{self._stem}.undo"
-        self.staged_shard = shard.target_state / f"{self._stem}.staged"
+        self._shard, self._state, self._stem = shard, shard.state, stored.field_stem(field)
+        self.manifest = self._state / f"{self._stem}.manifest"
+
+    @property
+    def next_manifest(self) -> Path:
+        return self._state / f"{self._stem}.next"
+
+    @property
+    def undo(self) -> Path:
+        return self._state / f"{self._stem}.undo"
+
+    @property
+    def staged_shard(self) -> Path:
+        return self._shard.target_state / f"{self._stem}.staged"
 
     def journal(self, span: Span = WHOLE) -> Path:
         part = "" if span == WHOLE else f".{span.start}-{'' if span.end is None else span.end}"
         return self._state / f"{self._stem}{part}.journal"
 
+    def underway(self) -> Underway:
+        endings, journals = self._endings(), {}
+        for each in filter(None, map(_JOURNAL_ENDING.fullmatch, endings)):
+            span = Span(int(each[1] or 0), int(each[2]) if each[2] else None)
+            journals[self._state / f"{self._stem}{each[0]}"] = span
+        return Underway(journals, ".next" in endings)
+
     def journals(self) -> dict[Path, Span]:
-        """Those that are there: one for the whole shard, and one for each range."""
-        pattern = re.compile(rf"{self._stem}(?:\.(\d+)-(\d+)?)?\.journal")
-        found = filter(None, map(pattern.fullmatch, disk.names_in(self._state)))
-        return {
-            self._state / each[0]: Span(int(each[1] or 0), int(each[2]) if each[2] else None)
-            for each in found
-        }
+        return self.underway().journals
 
     def any_exist(self) -> bool:
-        return any(name.startswith(f"{self._stem}.") for name in disk.names_in(self._state))
+        return bool(self._endings())
 
     def is_half_committed(self) -> bool:
         """Whether a commit got as far as replacing the shard, and no further. See `Commit`."""
         return disk.exists(self.next_manifest) and not disk.exists(self.staged_shard)
+
+    def _endings(self) -> list[str]:
+        stem = self._stem
+        return [name[len(stem) :] for name in disk.names_in(self._state) if name.startswith(f"{stem}.")]
 
 
 @dataclass(frozen=True)
@@ -118,7 +143,7 @@ class Shard:
     def reading(self, goal: Goal) -> str:
         """A digest of all that a manifest's counts depend on, besides the shard."""
         layout = self.layout
-        return stored.digest(stored.compact([layout.format, layout.records, layout.id_keys, goal.paths]))[:12]
+        return _short_digest(layout.format, layout.records, layout.id_keys, goal.paths)
 
     def stamp(self, view: View) -> Stamp:
         if self.layout.format == "txt":
@@ -160,12 +185,22 @@ def shards_with_state(folder: Path, field: str) -> set[str]:
 def former_names(folder: Path, field: str) -> dict[Stamp, str]:
     """The shards that have a manifest but are gone, each by the stamp that a rename would have kept."""
     names = {}
-    for name in set(disk.names_in(folder / stored.STATE_FOLDER / "shards")) - set(disk.names_in(folder)):
+    for name in names_with_state(folder) - set(disk.names_in(folder)):
         with suppress(ShardError):
             if footer := manifest.read_footer(Shard(folder / name).files(field).manifest):
                 names[footer.stamp] = name
     return names
 
 
+def names_with_state(folder: Path) -> set[str]:
+    """The files that a worker has taken for shards, in whichever field."""
+    return set(disk.names_in(folder / stored.STATE_FOLDER / "shards"))
+
+
 def _state_folder(shard: Path) -> Path:
-    return shard.parent / stored.STATE_FOLDER / "shards" / shard.name
+    return shard.parent / f"{stored.STATE_FOLDER}/shards/{shard.name}"
+
+
+@lru_cache
+def _short_digest(*parts: object) -> str:
+    return stored.digest(stored.compact(parts))[:12]

@@ -14,7 +14,7 @@ from recaption.shards.manifest import Manifest
 from recaption.shards.matching import Matcher, Signs
 from recaption.shards.records import WHOLE, Goal, Span, Summary, Tally, value_hash
 from recaption.shards.scratch import Repeats
-from recaption.shards.shard import Shard
+from recaption.shards.shard import Shard, Underway
 from recaption.shards.undo import Undo
 
 _OPEN_TRIES = 5
@@ -45,7 +45,7 @@ class Snapshot(ExitStack):
             for _ in range(_OPEN_TRIES):  # A commit between two opens would pair files from before and after.
                 self.close()
                 stage = self._commit_stage()
-                self._open(extra, from_backup, leave_out)
+                self._open(stage[0], extra, from_backup, leave_out)
                 if self._commit_stage() == stage:
                     break
             self.undo = self.enter_context(
@@ -59,6 +59,14 @@ class Snapshot(ExitStack):
     def tally(self) -> Tally:
         """Of the span's rows so far."""
         return self._in_span.tally(self.goal, self._journalled)
+
+    def is_as_committed(self) -> bool:
+        """Whether the shard is as its manifest describes it, and so will be read to its end."""
+        if self.manifest is None or self.journal_files:
+            return False
+        footer = self.manifest.footer
+        self.shard.check_row_count(footer.summary.tally(self.goal).rows)
+        return (footer.stamp, footer.reading) == (self.content.stamp, self.shard.reading(self.goal))
 
     def rows(self) -> Iterator[RowLedger]:
         """The span's rows. An error may come after the last of them."""
@@ -102,21 +110,25 @@ class Snapshot(ExitStack):
                 f"{' and '.join(self.shard.layout.id_keys)}: give --id_key fields that tell rows apart"
             )
 
-    def _commit_stage(self) -> object:
-        stamps = (
-            disk.identity(path) for path in (self.shard.path, self.files.manifest, self.files.next_manifest)
-        )
-        return *stamps, self.files.journals()
+    def _commit_stage(self) -> tuple[Underway, object]:
+        files = self.files
+        stamps = [disk.identity(self.shard.path), disk.identity(files.manifest)]
+        if (underway := files.underway()).has_next_manifest:
+            stamps.append(disk.identity(files.next_manifest))
+        return underway, stamps
 
-    def _open(self, extra: Collection[str], from_backup: bool, leave_out: Collection[Path]) -> None:
-        files, is_half_committed = self.files, self.files.is_half_committed()
+    def _open(
+        self, underway: Underway, extra: Collection[str], from_backup: bool, leave_out: Collection[Path]
+    ) -> None:
+        files = self.files
+        is_half_committed = underway.has_next_manifest and files.is_half_committed()
         path = files.next_manifest if is_half_committed else files.manifest
         file = disk.open_if_there(path)
         self.manifest = Manifest(path, self.enter_context(file)) if file else None
         folded = self.manifest.footer.journals if self.manifest and is_half_committed else []
         self.journal_files = [
             JournalFile(path, span, self.enter_context(file))
-            for path, span in files.journals().items()
+            for path, span in underway.journals.items()
             if path.name not in folded and path not in leave_out and (file := disk.open_if_there(path))
         ]
         self._journals = None

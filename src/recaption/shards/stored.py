@@ -1,5 +1,6 @@
 """What all our own files share: where they live, how they are named, and their version."""
 
+import functools
 import hashlib
 import json
 import re
@@ -22,6 +23,7 @@ def digest(content: str | bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:DIGEST_DIGITS]
 
 
+@functools.cache
 def field_stem(field: str) -> str:
     """A file name for any field, distinct even on a file system that ignores case."""
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', field)[:64]}-{digest(field)[:8]}"

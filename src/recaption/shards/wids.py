@@ -1,4 +1,4 @@
-"""Knowing a wids index when we see one, and reading the shards that it lists."""
+"""Knowing a wids index when we see one, and reading the shards that it or a plain list names."""
 
 import json
 import re
@@ -37,13 +37,21 @@ def is_wids_index(path: Path) -> bool:
     return not (isinstance(content, dict) and all(isinstance(row, dict) for row in content.values()))
 
 
+def read_shard_list(path: Path) -> list[str]:
+    """The names in a text file, one a line. A line may be a path, or name a tar in place of its JSON."""
+    lines = _read_text(path).split("\n")
+    names = [PurePosixPath(line).name if "/" in line else line for line in lines if line.strip()]
+    if not names or not all(name.strip(".") and "\0" not in name for name in names):
+        raise InputError(f"{path} is not a list of shards: it needs a file's name on each line")
+    return _once_each(path, [json_name(name) or name for name in names])
+
+
 def read_info(path: Path) -> dict[str, int]:
     """Each shard's name and sample count, in the order of a wids file."""
+    text = _read_text(path)
     try:
-        info = json.loads(decode_text(path.read_bytes())[0])
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError, ShardError) as error:
+        info = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
     entries = info.get("shardlist") if isinstance(info, dict) else None
     if not isinstance(entries, list) or not entries:
@@ -56,7 +64,21 @@ def read_info(path: Path) -> dict[str, int]:
         if not name.strip(".") or not name.isprintable() or not count:
             raise InputError(f'{path}: entry {index} needs a "url" and a whole number of "nsamples"')
         listed.append((json_name(name) or name, int(count[1])))
-    [(name, times)] = Counter(name for name, _ in listed).most_common(1)
+    _once_each(path, [name for name, _ in listed])
+    return dict(listed)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes())[0]
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, ShardError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+
+
+def _once_each(path: Path, names: list[str]) -> list[str]:
+    [(name, times)] = Counter(names).most_common(1)
     if times > 1:
         raise InputError(f"{path} lists {name} {times} times")
-    return dict(listed)
+    return names

@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
-from filelock import BaseFileLock
-
 from recaption.errors import RecaptionError
 from recaption.shards import disk, mirror
 from recaption.shards.commit import RowEdit, settle, try_commit
@@ -16,6 +14,7 @@ from recaption.shards.disk import Stamp
 from recaption.shards.errors import BrokenShardError, LockedError, ShardError, WriteError
 from recaption.shards.formats.base import View, Written
 from recaption.shards.history import History
+from recaption.shards.locks import Lock, require_locks
 from recaption.shards.log import AppendLog
 from recaption.shards.reading import or_backup, raw_rows
 from recaption.shards.records import WHOLE, Entry, Goal, Span, Tally
@@ -41,8 +40,9 @@ class ShardLock:
         Stamp.of((shard.origin or shard).main_file)  # A shard that is not there gets no state folder.
         if shard.origin:  # Before the lock, which lies beside a link's target.
             mirror.refuse_link(shard.path, shard.origin.path)
+        require_locks(shard.path.parent)  # Before anything is written.
         disk.make_folder(shard.state)
-        self._lock: BaseFileLock | None = None
+        self._lock: Lock | None = None
         self.hold()
 
     def __enter__(self) -> Self:
@@ -52,12 +52,18 @@ class ShardLock:
         self.close()
 
     def hold(self) -> None:
+        """Take the lock, or make sure that we still have it."""
+        shard = self.shard
+        if self._lock:
+            self._lock.confirm()
+            return
         try:
-            self._lock = self._lock or disk.lock(self.shard.target_state / "lock")
+            self._lock = disk.lock(shard.target_state / "lock")
         except WriteError as error:
-            if self.shard.target == self.shard.path:
+            if shard.target == shard.path:
                 raise
             raise ShardError(str(error)) from error  # Other links may lead to folders that can be written.
+        self._lock.refresh(shard.state, shard.path.parent, shard.target.parent)
 
     def close(self) -> None:
         self._let_go()
@@ -92,7 +98,7 @@ class ShardWriter(ShardLock):
     def __init__(self, shard: Shard, goal: Goal, span: Span = WHOLE) -> None:
         self.goal, self.span, self._files = goal, span, shard.files(goal.field)
         self._journal: AppendLog | None = None
-        self._range_lock: BaseFileLock | None = None
+        self._range_lock: Lock | None = None
         super().__init__(shard)
         if span != WHOLE and span.start != span.end:
             with ExitStack() as guard:
@@ -169,14 +175,13 @@ class ShardWriter(ShardLock):
 
     def _transact(self, edit: RowEdit | None, drop_column: bool) -> tuple[Snapshot, Written]:
         self.sync()
-        self.hold()
         self._settle()  # The worker of another range may have been killed in its commit.
         for _ in range(_COMMIT_TRIES):
             try:  # Read afresh, so that other programs' changes survive.
                 busy = self.busy_journals()
                 snapshot = Snapshot(self.shard, self.goal, self.span, leave_out=busy, commits=True)
                 with snapshot:
-                    written = try_commit(snapshot, edit, drop_column)
+                    written = try_commit(snapshot, edit, drop_column, self.hold)
             except RecaptionError as error:
                 with suppress(RecaptionError):
                     self._settle()  # Gives a full disk its space back.
@@ -196,6 +201,7 @@ class ShardWriter(ShardLock):
             return not any(are_needed or row.fault or row.field_names() for row in rows)
 
     def _settle(self) -> None:
+        self.hold()  # Or else these could be the files of another's commit.
         settle(self.shard, self.goal.field)
         for path in {
             self.shard.state / "tmp",

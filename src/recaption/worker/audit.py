@@ -1,13 +1,14 @@
 """One field over a whole data set: why rows failed, which runs made them, and what the captions are like."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from recaption.rewrite.structured import texts_in
-from recaption.shards.errors import ShardError
+from recaption.shards.errors import ShardError, StaleReadError
 from recaption.shards.history import History, Run
 from recaption.shards.ledger import RowLedger
 from recaption.shards.shard import Shard
@@ -16,6 +17,8 @@ from recaption.worker.audit_check import Checker
 from recaption.worker.audit_text import Duplicates, Lengths, Repeated
 from recaption.worker.report import ExitCode, Report, ShardReport
 from recaption.worker.status import FailedRow, count_shard
+
+logger = logging.getLogger("recaption")
 
 _INHERITED_RUN = 0
 _MOST_REPEATED = 10
@@ -77,6 +80,7 @@ class Auditor:
             checker,
             on_failure,
         )
+        self._extra = tuple(checker.sources.values()) if checker else ()
         self._lengths, self._duplicates = Lengths(), Duplicates()
         self._shards: dict[str, ShardAudit] = {}
         self.rows_read = 0
@@ -85,19 +89,33 @@ class Auditor:
         return Report([self._read(shard) for shard in shards]), self._summary()
 
     def _read(self, shard: Shard) -> ShardReport:
-        # A shard may prove broken only at its end, and what the sketches have seen cannot be taken back.
-        counted = count_shard(shard, self._goal)
-        if counted.error:
-            return counted
-        audit, extra = ShardAudit(), tuple(self._checker.sources.values()) if self._checker else ()
+        audit, broken = ShardAudit(), False
         try:
-            with Snapshot(shard, self._goal, extra=extra, from_backup=counted.broken) as snapshot:
+            if not (snapshot := self._open_if_sound(shard)):
+                # It may prove broken only at its end, and what the sketches have seen cannot be taken back.
+                counted = count_shard(shard, self._goal)
+                if counted.error:
+                    return counted
+                broken = counted.broken
+                snapshot = Snapshot(shard, self._goal, extra=self._extra, from_backup=broken)
+            with snapshot:
                 for row in snapshot.rows():
                     self._add(row, shard, audit)
+        except StaleReadError:
+            logger.warning("%s was rewritten as we read it: it is counted, but not audited", shard.name)
+            return count_shard(shard, self._goal)
         except ShardError as error:
             return ShardReport(shard.name, error=str(error))
         self._shards[shard.name] = audit
-        return ShardReport(shard.name, snapshot.tally, broken=counted.broken)
+        return ShardReport(shard.name, snapshot.tally, broken=broken)
+
+    def _open_if_sound(self, shard: Shard) -> Snapshot | None:
+        with suppress(ShardError), ExitStack() as guard:
+            snapshot = guard.enter_context(Snapshot(shard, self._goal, extra=self._extra))
+            if snapshot.is_as_committed():
+                guard.pop_all()
+                return snapshot
+        return None
 
     def _add(self, row: RowLedger, shard: Shard, audit: ShardAudit) -> None:
         self.rows_read += 1

@@ -2,16 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 
+from recaption.shards import mounts
 from recaption.shards.errors import ShardError
 from recaption.shards.formats.base import is_text
 from recaption.shards.reading import count, or_backup, raw_rows, read_rows, stored_tally
 from recaption.shards.records import WHOLE, Goal, Record, Span, Tally
 from recaption.shards.shard import Shard
 from recaption.worker.report import Report, ShardReport
+
+_THREADS, _SHARDS_A_ROUND = 16, 256
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,24 @@ class FailedRow:
 
 
 def survey(shards: Iterable[Shard], goal: Goal) -> Report:
-    return Report([count_shard(shard, goal) for shard in shards])
+    """On a shared file system the time goes in round trips, so several are under way at once."""
+    rest, count_one = iter(shards), partial(count_shard, goal=goal)
+    first = list(islice(rest, 1))
+    rest = chain(first, rest)
+    if not (first and mounts.mount_of(first[0].path).is_shared):
+        return Report(list(map(count_one, rest)))
+
+    def at_rest(shard: Shard) -> Tally | None:
+        with suppress(ShardError):
+            return stored_tally(shard, goal)
+        return None
+
+    report = Report()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        while batch := list(islice(rest, _SHARDS_A_ROUND)):
+            for shard, tally in zip(batch, pool.map(at_rest, batch), strict=True):
+                report.shards.append(ShardReport(shard.name, tally) if tally else count_one(shard))
+    return report
 
 
 def count_shard(shard: Shard, goal: Goal, span: Span = WHOLE) -> ShardReport:

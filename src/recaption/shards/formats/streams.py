@@ -85,7 +85,7 @@ class Source:
         self.compressed = _Window(file, size).read(2) == _GZIP
         if self.compressed:
             self._refuse_bomb()
-        self.head = next(self.chunks(), b"")
+        self.head = self._open().read(CHUNK)
         for magic, what in _NOT_TEXT.items():
             if self.head.startswith(magic):
                 raise ShardError(f"it is {what}")
@@ -97,6 +97,9 @@ class Source:
         return self.encoding == "utf-8" and not self.head.startswith(codecs.BOM_UTF8)
 
     def chunks(self) -> Iterator[bytes]:
+        if len(self.head) < CHUNK:  # A small file is read once.
+            yield from filter(None, [self.head])
+            return
         stream = self._open()
         while chunk := stream.read(CHUNK):
             yield chunk
