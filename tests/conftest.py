@@ -25,18 +25,26 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
-def real_model():
-    """The smallest real model's hub name, once its files are cached."""
+def cached(name):
     from recaption.errors import InputError
     from recaption.models.files import locate
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         locate(name, weights=True)
     except InputError as error:
         pytest.skip(str(error))
     return name
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The smallest real model's hub name, once its files are cached."""
+    return cached("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def real_vision_model():
+    return cached("HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
 @pytest.fixture(scope="session")

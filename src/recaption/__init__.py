@@ -7,6 +7,7 @@ from recaption._lazy import lazy_exports
 if TYPE_CHECKING:
     from recaption.engine import EngineArgs, LLMEngine, ProfilingConfig, SamplingParams, max_seq_len
     from recaption.errors import RecaptionError
+    from recaption.media import Video
     from recaption.rewrite import Rewriter
 
 __version__ = "0.1.0"
@@ -17,6 +18,7 @@ __all__ = [
     "RecaptionError",
     "Rewriter",
     "SamplingParams",
+    "Video",
     "max_seq_len",
 ]
 
@@ -28,5 +30,6 @@ __getattr__ = lazy_exports(
     RecaptionError="errors",
     Rewriter="rewrite",
     SamplingParams="engine",
+    Video="media",
     max_seq_len="engine",
 )

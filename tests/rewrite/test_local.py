@@ -27,7 +27,9 @@ def completions(generator, count):
 def prompts(monkeypatch):
     """The token ids of each prompt that reaches an engine."""
     seen = []
-    monkeypatch.setattr(LLMEngine, "add_request", lambda _, key, text, params, ids: seen.append(ids) or True)
+    monkeypatch.setattr(
+        LLMEngine, "add_request", lambda _, key, text, params, ids, **__: seen.append(ids) or True
+    )
     return seen
 
 
@@ -164,7 +166,7 @@ def test_without_a_system_turn_the_instruction_leads_the_first_question(tmp_path
 
 def test_beams_reach_the_engine_and_a_retry_samples(tiny_model, monkeypatch):
     seen, add = [], LLMEngine.add_request
-    monkeypatch.setattr(LLMEngine, "add_request", lambda *args: seen.append(args[3]) or add(*args))
+    monkeypatch.setattr(LLMEngine, "add_request", lambda *args, **_: seen.append(args[3]) or add(*args))
     rewriter = Rewriter(str(tiny_model), prompt="Say", num_beams=3, max_new_tokens=4, max_attempts=2)
     [result] = rewriter.rewrite(["x"])
     assert (result.reason, result.attempts) == ("cut_off", 2)

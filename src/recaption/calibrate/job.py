@@ -19,7 +19,7 @@ from recaption.engine.llm_engine import LLMEngine
 from recaption.engine.startup import load_model, start_backend
 from recaption.errors import InputError
 from recaption.kernels.backend import HEAD_MULTIPLE, RmsNorm
-from recaption.models.checkpoint import Checkpoint
+from recaption.models.checkpoint import VISION, Checkpoint
 from recaption.models.config import DecoderConfig
 from recaption.models.tokenizer import TextCodec, load_tokenizer
 from recaption.quant.formats.own import CheckpointWriter
@@ -137,6 +137,9 @@ class _Job:
         for name in dict.fromkeys((self._embeddings, self._head)):
             writer.add_tensor(name, self._table(name))
         writer.add_tensor("model.norm.weight", self._final_norm.gain)
+        for name in filter(lambda name: name.startswith(VISION), self._checkpoint):
+            if self._checkpoint.holds_floats(name):  # The tower is rounded as it loads.
+                writer.add_tensor(name, self._checkpoint.read(name, *self._checkpoint.shape(name)))
         exact, held_out = (
             list(self._table(self._embeddings)[torch.tensor(tokens)].to(device, torch.float32))
             for tokens in (windows.calibration, windows.held_out)

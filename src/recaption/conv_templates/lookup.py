@@ -9,7 +9,7 @@ from recaption.conv_templates.builtin import BUILT_IN
 from recaption.conv_templates.conversation import Conversation
 from recaption.errors import InputError
 from recaption.models import files
-from recaption.models.tokenizer import load_tokenizer
+from recaption.models.tokenizer import load_tokenizer, processor_template
 from recaption.quant.formats.folder import read_own_settings
 
 NO_GUESS = "zero_shot"
@@ -47,9 +47,12 @@ def get_conv_template(name: str) -> Conversation:
 def built_in_name(model: str, tokenizer_folder: Path) -> str | None:
     """The template for a model that has none of its own. Our checkpoints remember their source's."""
     config = tokenizer_folder / "tokenizer_config.json"
-    if (config.exists() and files.read_json(config).get("chat_template")) or (
-        tokenizer_folder / "chat_template.jinja"
-    ).exists():
+    is_in_config = config.exists() and files.read_json(config).get("chat_template")
+    if (
+        is_in_config
+        or processor_template(tokenizer_folder)
+        or (tokenizer_folder / "chat_template.jinja").exists()
+    ):
         return None
     stored = str((read_own_settings(tokenizer_folder) or {}).get("conv_template"))
     return stored if stored in BUILT_IN else _guess(model)
@@ -60,11 +63,14 @@ def template_for(model: str, tokenizer: Any) -> Conversation:
     if name := built_in_name(model, Path(tokenizer.name_or_path)):
         return BUILT_IN[name].copy()
 
+    wants_parts = takes_parts(tokenizer)
+
     def apply(turns: list[dict[str, str]], is_open: bool) -> str:
+        chat = [turn | {"content": _parts(turn["content"])} for turn in turns] if wants_parts else turns
         try:
             return str(
                 tokenizer.apply_chat_template(
-                    turns, tokenize=False, add_generation_prompt=is_open, **_TEMPLATE_VARIABLES
+                    chat, tokenize=False, add_generation_prompt=is_open, **_TEMPLATE_VARIABLES
                 )
             )
         except Exception as error:  # A template is a program, and can raise anything.
@@ -92,6 +98,24 @@ def template_for(model: str, tokenizer: Any) -> Conversation:
         stop_str=added[stops[0]].content if stops else None,
         stop_token_ids=stops or None,
     )
+
+
+def takes_parts(tokenizer: Any) -> bool:
+    """Whether its template is a vision model's. Some of those drop a message that is a plain string."""
+    if not tokenizer.chat_template or "<image>" not in tokenizer.get_added_vocab():
+        return False
+    try:
+        chat = [{"role": "user", "content": _parts("<image>?")}]
+        return "<image>" in tokenizer.apply_chat_template(chat, tokenize=False, **_TEMPLATE_VARIABLES)
+    except Exception:  # A template is a program, and can raise anything.
+        return False
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    """The line break after a placeholder is for the template to write."""
+    pieces = enumerate(re.split(r"<(image|video)>\n?", text))
+    parts = [{"type": each} if odd % 2 else {"type": "text", "text": each} for odd, each in pieces if each]
+    return parts or [{"type": "text", "text": ""}]
 
 
 @functools.lru_cache(maxsize=4)  # Scripts ask for a fresh conversation for each prompt.

@@ -1,20 +1,26 @@
 """Turns chats into token ids in which the messages' text stays text."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from recaption.conv_templates.lookup import template_for
+from recaption.conv_templates.lookup import takes_parts, template_for
 from recaption.errors import InputError
 from recaption.models.tokenizer import TextCodec
 
-Turns = Iterable[tuple[str, str]]
-"""(role, text) pairs, with the roles `system`, `user` and `assistant`."""
+if TYPE_CHECKING:
+    from recaption.models.vision.prepared import PreparedMedia
+
+Content: TypeAlias = "str | Sequence[str | PreparedMedia]"
+Turns = Iterable[tuple[str, Content]]
+"""(role, content) pairs, with the roles `system`, `user` and `assistant`."""
 
 
 class ChatPrompts:
     def __init__(self, model: str, tokenizer: Any) -> None:
         self._codec, self._template = TextCodec(tokenizer), template_for(model, tokenizer)
         self.built_in_name = None if tokenizer.chat_template else self._template.name
+        # A text model's own template writes all the special tokens that it wants.
+        self._adds_special_tokens = bool(self.built_in_name) or takes_parts(tokenizer)
         # A guessed template's ids may be ordinary words to this tokenizer.
         control, stop = self._codec.control_ids, self._template.stop_str
         named = {*(self._template.stop_token_ids or ()), control.get(stop or "")}
@@ -26,12 +32,11 @@ class ChatPrompts:
         return self._codec.unshield(self._shielded(turns))
 
     def tokens(self, turns: Turns) -> list[int]:
-        # A model's own template writes all the special tokens that it wants.
-        return self._codec.encode_shielded(self._shielded(turns), add_special_tokens=bool(self.built_in_name))
+        return self._codec.encode_shielded(self._shielded(turns), self._adds_special_tokens)
 
     def raw_tokens(self, pieces: Turns) -> list[int]:
         """Join texts with no template. Only the `system` ones may spell control tokens."""
-        joined = "".join(text if role == "system" else self._codec.shield(text) for role, text in pieces)
+        joined = "".join(self._spelled(content, is_trusted=role == "system") for role, content in pieces)
         return self._codec.encode_shielded(joined, add_special_tokens=True)
 
     def _shows_system_turn(self) -> bool:
@@ -42,18 +47,30 @@ class ChatPrompts:
             return False
 
     def _shielded(self, turns: Turns) -> str:
-        turns = list(turns)
-        if not self._takes_system and [role for role, _ in turns[:2]] == ["system", "user"]:
-            turns[:2] = [("user", f"{turns[0][1]}\n\n{turns[1][1]}")]
-        return self._render(turns)
+        texts = [(role, self._spelled(content)) for role, content in turns]
+        if not self._takes_system and [role for role, _ in texts[:2]] == ["system", "user"]:
+            texts[:2] = [("user", f"{texts[0][1]}\n\n{texts[1][1]}")]
+        return self._render(texts)
 
-    def _render(self, turns: Turns) -> str:
+    def _spelled(self, content: Content, is_trusted: bool = False) -> str:
+        """Neighbouring texts are shielded as one, since together they could spell a control token."""
+        parts = [content] if isinstance(content, str) else content
+        spelled, text = "", ""
+        shield = str if is_trusted else self._codec.shield
+        for part in parts:
+            if isinstance(part, str):
+                text += part
+            else:
+                spelled, text = f"{spelled}{shield(text)}{part.placeholder}\n", ""
+        return spelled + shield(text)
+
+    def _render(self, turns: list[tuple[str, str]]) -> str:
         chat = self._template.copy()
         user, assistant = chat.roles
         for role, text in turns:
             if role == "system":
-                chat.set_system_message(self._codec.shield(text))
+                chat.set_system_message(text)
             else:
-                chat.append_message(user if role == "user" else assistant, self._codec.shield(text))
+                chat.append_message(user if role == "user" else assistant, text)
         chat.append_message(assistant, None)
         return chat.get_prompt()

@@ -70,7 +70,6 @@ class EngineArgs:
     kv_cache_dtype: str = _option("int8", argparse.SUPPRESS, choices=("auto", "int8"))
     local_rank: int | None = field(default=None, kw_only=True)
     """Which of a machine's workers this is, and so which card it takes. Commands set it from --gpu_id."""
-    run_vlm: bool = _option(False, argparse.SUPPRESS)
 
     code_revision: str | None = _ignored(None)
     max_parallel_loading_workers: int | None = _ignored(None, type=int)
@@ -80,6 +79,7 @@ class EngineArgs:
     max_context_len_to_capture: int = _ignored(8192, type=int)
     disable_log_stats: bool = _ignored(False)
     disable_custom_all_reduce: bool = _ignored(False)
+    run_vlm: bool = _ignored(False)
     img_per_seq: int = _ignored(0, type=int)
     img_files: str | None = _ignored(None)
     img_rotation: bool = _ignored(False)
@@ -132,5 +132,6 @@ class EngineArgs:
             raise InputError(f"tensor_parallel_size must be at least 1, not {self.tensor_parallel_size}")
         if self.pipeline_parallel_size != 1:
             raise InputError("pipeline_parallel_size above 1 is not supported; use tensor_parallel_size")
-        if self.run_vlm:
-            raise InputError("run_vlm is not supported: the engine runs text models")
+        for name, choices in (("tiling", _TILINGS), ("tower_precision", _TOWER_PRECISIONS)):
+            if getattr(self, name) not in choices:
+                raise InputError(f"unknown {name} {getattr(self, name)!r}; choose from {', '.join(choices)}")

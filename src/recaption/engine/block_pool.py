@@ -10,7 +10,7 @@ ROOT_KEY = b""
 
 def block_key(parent: bytes, tokens: list[int]) -> bytes:
     """A digest of a full block's tokens and of all that precedes them."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(parent + array("q", tokens).tobytes()).digest()
 
 
 def common_length(first: list[int], second: list[int]) -> int:

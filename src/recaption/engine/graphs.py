@@ -5,7 +5,7 @@ has at most its number of rows.
 """
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from recaption.kernels.backend import Batch, KVCache
-from recaption.models.decoder import Decoder
+from recaption.models.decoder import Decoder, Insert
 
 _SMALL_SIZES = (16, 32, 48, 64, 96, 128, 192)
 _SIZE_STEP = 128  # A GEMM's tile, so padding up to it costs next to nothing.
@@ -86,9 +86,11 @@ class _Graphs:
 class _GraphedDecoder(Decoder):
     graphs: _Graphs
 
-    def forward(self, tokens: Tensor, batch: Batch, cache: KVCache, wanted: Tensor) -> Tensor:
-        if len(tokens) > self.graphs.sizes[-1] or len(wanted) > self.graphs.most_wanted:
-            return super().forward(tokens, batch, cache, wanted)
+    def forward(
+        self, tokens: Tensor, batch: Batch, cache: KVCache, wanted: Tensor, inserts: Sequence[Insert] = ()
+    ) -> Tensor:
+        if inserts or len(tokens) > self.graphs.sizes[-1] or len(wanted) > self.graphs.most_wanted:
+            return super().forward(tokens, batch, cache, wanted, inserts)
         return self.graphs.replay(tokens, batch, wanted)
 
 

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from recaption.conv_templates.lookup import NO_GUESS, built_in_name
 from recaption.engine.args import EngineArgs
 from recaption.errors import InputError
 from recaption.models import files
+from recaption.models.vision.support import VISION_TYPES, blindness, is_named_vila, refuse_original_llava
 from recaption.quant.formats.folder import read_json
 from recaption.quant.formats.recognise import Quantization, recognise
 from recaption.quant.precision import (
@@ -38,12 +40,44 @@ def locate_model(args: EngineArgs) -> ModelFolders:
     """Find the model's folders, downloading what is not cached."""
     cache, model, is_dummy = args.download_dir, str(args.model), args.load_format == "dummy"
     apart = args.quant_path is not None and str(args.quant_path) != model and not is_dummy
+    refuse_original_llava(model)
+    if not Path(model).expanduser().exists():  # Its config may refuse it, before gigabytes are fetched.
+        _read_config(model, files.locate(model, args.revision, cache, weights=False))
     config = files.locate(model, args.revision, cache, weights=not apart and not is_dummy)
     weights = files.locate(str(args.quant_path), None, cache, weights=True) if apart else config
     tokenizer = config
     if args.tokenizer or args.tokenizer_revision:
         tokenizer = files.locate(str(args.tokenizer or model), args.tokenizer_revision, cache, weights=False)
+    _read_config(model, config)
     return ModelFolders(config, tokenizer, weights)
+
+
+def _read_config(model: str, folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    if folder.name != "llm":  # VILA's language model runs alone, whatever its config mentions.
+        refuse_original_llava(model, config)
+    return config
+
+
+def require_vision_model(args: EngineArgs) -> None:
+    """Raise InputError unless the model can see. No weights are fetched."""
+    model = str(args.model)
+    refuse_original_llava(model)
+    if is_named_vila(model) and not Path(model).expanduser().exists():
+        raise blindness(model, None)
+    folder = files.locate(model, args.revision, args.download_dir, weights=False)
+    if not _can_see(_read_config(model, folder)):
+        raise blindness(model, folder)
+
+
+def _can_see(config: dict[str, Any]) -> bool:
+    return str(config.get("model_type")) in VISION_TYPES
+
+
+def tower_precision(args: EngineArgs, precision: Precision) -> str:
+    if args.tower_precision != "auto":
+        return args.tower_precision
+    return "w16a16" if precision.weight_bits == 16 else "w8a8"
 
 
 def choose_precision(args: EngineArgs, stored: Quantization | None) -> tuple[Precision, int]:
@@ -81,6 +115,8 @@ def identify_model(args: EngineArgs) -> ModelIdentity:
         name += f"/{files.stored_dtype(config) if dtype == 'auto' else dtype}"
     elif precision.weight_bits == 4:
         name += "/per-channel" if group_size == PER_CHANNEL else f"/g{group_size}"
+    if _can_see(config):
+        name += f", tower {tower_precision(args, precision)}, tiling {args.tiling}"
     fingerprint = files.fingerprint(folders.config, folders.tokenizer, folders.weights)
     # A template that is guessed from the model's path changes its prompts, though no file shows it.
     if (template := built_in_name(str(args.model), folders.tokenizer)) not in (None, NO_GUESS):

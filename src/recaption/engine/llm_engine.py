@@ -5,7 +5,7 @@ import itertools
 import logging
 import operator
 import random
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from recaption.engine.args import EngineArgs
@@ -15,6 +15,7 @@ from recaption.engine.detokenizer import TokenBytes
 from recaption.engine.model_part import ModelConfig
 from recaption.engine.params import ProfilingConfig, SamplingParams, StreamParams
 from recaption.engine.passes import Passes
+from recaption.engine.prompt_media import QSERVE_IMAGE_ID, expand, place
 from recaption.engine.request import Output, OutputRules, Request
 from recaption.engine.roster import Roster
 from recaption.engine.scheduler import Scheduler
@@ -22,6 +23,8 @@ from recaption.engine.startup import load_model
 from recaption.engine.streaming import Stream
 from recaption.errors import InputError
 from recaption.models.tokenizer import TextCodec
+from recaption.models.vision.prepared import PreparedMedia
+from recaption.models.vision.support import blindness
 
 _log = logging.getLogger("recaption")
 
@@ -45,6 +48,7 @@ class LLMEngine:
             prefix_cache=not engine_args.disable_prefix_cache,
         )
         self.backend, self._close = loaded.backend, loaded.close
+        self.sight, self._folder = loaded.sight, loaded.folders.config
         self._benchmarking = engine_args.benchmarking
         self._rules = OutputRules(
             TextCodec(self.tokenizer),
@@ -86,11 +90,12 @@ class LLMEngine:
         """Queue a request and return True, or return False if its prompt fills the context.
 
         `arrival_time` and `prefix_pos` have no effect: the order is that of the calls, and shared
-        prefixes are found without help.
+        prefixes are found without help. `pil_image` is a picture, a `Video`, what `prepare_media` returned,
+        or a list of those, and the prompt has one placeholder for each.
         """
         number = next(self._numbers)
-        if pil_image is not None:
-            raise InputError(f"{self.model_config.model} is a text model, and takes no image")
+        given = pil_image if isinstance(pil_image, list | tuple) else [] if pil_image is None else [pil_image]
+        media = [self.prepare_media(each) for each in given]
         if not _is_hashable(request_key):
             raise InputError(f"a request key must be hashable, and this {type(request_key).__name__} is not")
         params = dataclasses.replace(sampling_params)
@@ -108,6 +113,8 @@ class LLMEngine:
                 vocabulary = range(self.model_config.vocab_size)
                 prompt_token_ids = random.Random(number).choices(vocabulary, k=profiling_config.prompt_len)
         tokens = self._prompt_tokens(prompt, prompt_token_ids)
+        if self.sight and (media or profiling_config is None):  # Random tokens may be any.
+            tokens = expand(tokens, media, self.sight.placeholders)
         if len(tokens) >= self.model_config.max_model_len:
             return False
         if isinstance(params, StreamParams):
@@ -115,9 +122,22 @@ class LLMEngine:
         else:
             kind = BeamSearch if params.num_beams > 1 else Request
             samples = kind(number, request_key, tokens, params, self._rules).samples
+        placed = place(tokens, media) if media else None
+        for sample in samples:
+            sample.sequence.media = placed
         self._unfinished.add(samples)
         self.scheduler.waiting.extend(sample.sequence for sample in samples)
         return True
+
+    def prepare_media(self, media: object) -> PreparedMedia:
+        """Resize a picture or a `Video` for `add_request`. Any thread may call this, at any time."""
+        if self.sight is None:
+            raise blindness(self.model_config.model, self._folder)
+        return self.sight.prepare(media)
+
+    def prompt_length(self, token_ids: list[int], media: Sequence[PreparedMedia]) -> int:
+        """For this package's own use: a prompt's length, once each placeholder has become its picture."""
+        return len(token_ids) + sum(len(each.tokens) - 1 for each in media)
 
     def step(self) -> list[Output]:
         """Advance, and report each token that a sample or beam search gained. Empty only when idle."""
@@ -162,6 +182,8 @@ class LLMEngine:
     def _prompt_tokens(self, prompt: str | None, token_ids: Iterable[int] | None) -> list[int]:
         if token_ids is not None:
             tokens = list(map(operator.index, token_ids))
+            if self.sight:
+                tokens = [self.sight.picture_id if token == QSERVE_IMAGE_ID else token for token in tokens]
         elif not isinstance(prompt, str):
             raise InputError(f"a prompt must be text, not {type(prompt).__name__}")
         else:

@@ -42,6 +42,7 @@ class ModelConfig:
     vocab_size: int
     max_model_len: int
     max_num_batched_tokens: int
+    takes_media: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Prefixes:
         size = self._block_size
         for index in range(start // size, end // size if self._cache else 0):
             keys = self._keys(sequence)
-            tokens = sequence.tokens[index * size : (index + 1) * size]
+            tokens = sequence.content(index * size, (index + 1) * size)
             self._pool.publish(sequence.blocks[index], keys[index], _parent(keys, index), tokens)
 
     def find(self, sequence: Sequence, running: Iterable[Sequence]) -> Prefix:
@@ -53,7 +53,7 @@ class Prefixes:
         keys, size = self._keys(sequence), self._block_size
         for index in range(sequence.computed // size, len(keys)):
             yield keys[index]
-            yield _parent(keys, index), sequence.tokens[index * size]
+            yield _parent(keys, index), sequence.content(index * size, index * size + 1)[0]
         if sequence.group is not None:
             yield sequence.group
 
@@ -64,7 +64,7 @@ class Prefixes:
         while len(hits) < len(keys) and (block := self._pool.find(keys[len(hits)])) is not None:
             hits.append(block)
         parent, start = _parent(keys, len(hits)), len(hits) * size
-        rest = sequence.tokens[start : min(start + size, sequence.first_wanted)]
+        rest = sequence.content(start, min(start + size, sequence.first_wanted))
         partial = self._pool.find_start(parent, rest)
         wanted: list[BlockName] = [*keys[len(hits) : len(hits) + 1]]
         if hits and rest and not partial:  # Without hits, a shared BOS would be reason enough to wait.
@@ -74,7 +74,7 @@ class Prefixes:
     def _keys(self, sequence: Sequence) -> list[bytes]:
         keys, size = sequence.block_keys, self._block_size
         for index in range(len(keys), len(sequence.tokens) // size if self._cache else 0):
-            keys.append(block_key(_parent(keys, index), sequence.tokens[index * size : (index + 1) * size]))
+            keys.append(block_key(_parent(keys, index), sequence.content(index * size, (index + 1) * size)))
         return keys
 
 

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -12,7 +13,7 @@ from torch import Tensor
 from recaption.engine.leader import Leader
 from recaption.engine.ranks import receive
 from recaption.kernels.backend import AttentionLayer, Batch, KVCache
-from recaption.models.decoder import Decoder
+from recaption.models.decoder import Decoder, Insert
 
 
 def lead(decoder: Decoder, cache: KVCache, leader: Leader) -> tuple[Decoder, KVCache]:
@@ -44,14 +45,16 @@ class _LeadingDecoder(Decoder):
     copies: list[tuple[int, int]] = field(default_factory=list)
     """The pages copied since the last pass."""
 
-    def forward(self, tokens: Tensor, batch: Batch, cache: KVCache, wanted: Tensor) -> Tensor:
+    def forward(
+        self, tokens: Tensor, batch: Batch, cache: KVCache, wanted: Tensor, inserts: Sequence[Insert] = ()
+    ) -> Tensor:
         assert self.peers
         tensors = tokens, wanted, batch.positions, batch.sequences, batch.page_table
         with self.leader.in_step():
             self.leader.tell([self.copies, [each.shape for each in tensors]])
             self.copies.clear()
             self.peers.broadcast(torch.cat([each.flatten() for each in tensors]))
-            return super().forward(tokens, batch, cache, wanted)
+            return super().forward(tokens, batch, cache, wanted, inserts)
 
 
 class _LeadingCache:

@@ -11,11 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from recaption.engine.picture_rows import PictureRows
 from recaption.engine.sequence import Plan
 from recaption.kernels.backend import PAGE_TOKENS, Batch, GpuBackend, KVCache
 from recaption.kernels.picking import Logits, Pick, Rule
 from recaption.kernels.transfer import Download, upload
 from recaption.models.decoder import Decoder
+from recaption.models.vision.sight import Sight
 
 _HOST_LOGIT_ROWS, _DEVICE_LOGIT_ROWS = 96, 512
 _ALIGNMENT = 4
@@ -35,9 +37,17 @@ class Picking:
 
 
 class Runner:
-    def __init__(self, model: Decoder, cache: KVCache, block_size: int, check: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        cache: KVCache,
+        block_size: int,
+        check: Callable[[], None],
+        sight: Sight | None = None,
+    ) -> None:
         """`check` raises if results that have been waited for are void."""
         self._model, self._cache, self._check = model, cache, check
+        self._pictures = sight and PictureRows(sight)
         self._pages_per_block = block_size // PAGE_TOKENS
         self._device = model.backend.device
         self._picker = model.backend if isinstance(model.backend, GpuBackend) else None
@@ -60,7 +70,8 @@ class Runner:
             if earlier:
                 picked = earlier.on_device[:, 0].index_select(0, (~tokens).clamp_(min=0))
                 tokens = torch.where(tokens < 0, picked.int(), tokens)
-            return self._model.forward(tokens, Batch(*batch), self._cache, wanted)
+            inserts = self._pictures.inserts(plan) if self._pictures else ()
+            return self._model.forward(tokens, Batch(*batch), self._cache, wanted, inserts)
 
     def pick(self, states: Tensor, rules: Sequence[Rule]) -> Picking:
         """Start picking a token for each state, without waiting for anything."""

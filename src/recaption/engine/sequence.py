@@ -1,7 +1,10 @@
 """What the scheduler knows of a request: integers only."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from recaption.engine.prompt_media import PromptMedia
 
 
 @dataclass(eq=False)
@@ -23,6 +26,13 @@ class Sequence:
     """Different owners get equal shares of the batch."""
     guess: list[int] = field(default_factory=list)
     """What may follow `tokens`: a draft, or `~row` for the token that the device is picking in that row."""
+    media: "PromptMedia | None" = None
+
+    def content(self, start: int, end: int) -> list[int]:
+        """What decides the keys and values of these positions: their tokens, or a picture's pixels."""
+        if self.media is None:
+            return self.tokens[start:end]
+        return self.media.content[start:end] + self.tokens[max(start, len(self.media.content)) : end]
 
     @property
     def length(self) -> int:
@@ -35,10 +45,9 @@ class Sequence:
 
     def child(self, token: int) -> "Sequence":
         """A sequence one token longer, for `Scheduler.fork` to give this one's blocks to."""
-        tokens, keys = [*self.tokens, token], list(self.block_keys)
-        return Sequence(
-            tokens, len(self.tokens), block_keys=keys, group=self.group, seats=self.seats, owner=self.owner
-        )
+        child = Sequence([*self.tokens, token], len(self.tokens), block_keys=list(self.block_keys))
+        child.group, child.seats, child.owner, child.media = self.group, self.seats, self.owner, self.media
+        return child
 
 
 class Span(NamedTuple):

@@ -17,6 +17,7 @@ from recaption.engine.model_part import ModelConfig, ModelPart, agree_on_spare, 
 from recaption.engine.ranks import Ranks
 from recaption.engine.replay import lead
 from recaption.engine.runner import Runner
+from recaption.engine.vision_startup import start_sight
 from recaption.engine.warm_up import check_the_rest, working_bytes
 from recaption.errors import InputError
 from recaption.kernels.backend import PAGE_TOKENS, Backend, GpuBackend, KVCache
@@ -27,6 +28,7 @@ from recaption.models.config import DecoderConfig
 from recaption.models.dummy import has_tokenizer, numbering_tokenizer
 from recaption.models.split import check_size
 from recaption.models.tokenizer import load_tokenizer
+from recaption.models.vision.sight import Sight
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class LoadedModel:
     eos_ids: frozenset[int]
     runner: Runner
     backend: Backend
+    sight: Sight | None
+    folders: ModelFolders
     cheap_rows: int
     """How many rows a pass can have and cost little more than one row does. 0 rules drafts out."""
     close: Callable[[], None]
@@ -56,17 +60,25 @@ def load_model(args: EngineArgs) -> LoadedModel:
     ranks = Leader(args, folders, devices) if size > 1 else Ranks()
     with ranks.in_step():
         tokenizer = _load_tokenizer(args, folders.tokenizer, config)
+        sight = start_sight(args, folders, config, tokenizer, backend)
         part, cache_config, cache = start_rank(args, folders, backend, ranks)
     decoder = part.decoder
     if isinstance(ranks, Leader):
         decoder, cache = lead(decoder, cache, ranks)
+    summary = part.model_config
+    if sight:
+        summary = dataclasses.replace(
+            summary, kernels=f"{summary.kernels}; {sight.describe()}", takes_media=True
+        )
     return LoadedModel(
-        part.model_config,
+        summary,
         cache_config,
         tokenizer,
         (config.eos_token_ids | {tokenizer.eos_token_id}) - {None},
-        Runner(decoder, cache, args.block_size, ranks.check),
+        Runner(decoder, cache, args.block_size, ranks.check, sight),
         backend,
+        sight,
+        folders,
         _cheap_rows(backend, part.weight_bits),
         ranks.close,
     )

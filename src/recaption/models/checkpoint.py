@@ -1,6 +1,7 @@
 """Read a checkpoint's tensors one at a time, under the names that Hugging Face gives a Llama's."""
 
 import pickle
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,15 @@ from torch import Tensor
 from recaption.errors import InputError
 from recaption.quant.formats.folder import unreadable, weight_files
 
+VISION = "vision."
+"""Starts the names of all that turns pixels into rows."""
+# Vision models nest their parts, and each release of transformers in its own way.
+_RENAMES = (
+    (r"language_model\.lm_head\.", "lm_head."),
+    (r"(language_model|text_model)\.(model\.)?", "model."),
+    (r"(vision_tower|vision_model)\.(vision_model\.)?", f"{VISION}tower."),
+    (r"(?=multi_modal_projector|connector|image_newline|vision_resampler)", VISION),
+)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # What was read from a mapped file stays resident until the file is mapped anew.
 _REMAP_BYTES = 256 << 20
@@ -78,6 +88,13 @@ class _Home(NamedTuple):
     name: str
 
 
+def _usual_name(name: str) -> str:
+    for pattern, start in _RENAMES:
+        if match := re.match(rf"(model\.)?{pattern}", name):
+            return start + name[match.end() :]
+    return name
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -89,7 +106,7 @@ class Checkpoint:
             except Exception as error:  # torch has errors of many types for a damaged file.
                 raise unreadable(path, error) from error
             for stored_name in file.headers:
-                name = str(stored_name).replace("model.language_model.", "model.", 1)
+                name = _usual_name(str(stored_name))
                 if name in self._homes:
                     raise self.fault(name, f"is also in {path.name}; keep one set of weights in a folder")
                 self._homes[name] = _Home(file, stored_name)

@@ -10,6 +10,7 @@ from torch import Tensor
 from recaption.errors import InputError
 from recaption.kernels.backend import HEAD_MULTIPLE, MAX_HEAD_SIZE, CacheShape
 from recaption.models.files import stored_dtype
+from recaption.models.vision.support import VISION_TYPES
 from recaption.quant.formats.folder import read_json
 
 # The class in transformers of each model type. Vicuna and Yi are of type llama.
@@ -49,6 +50,8 @@ class DecoderConfig:
     eos_token_ids: frozenset[int]
     hf_config: Any
     """Of the text model."""
+    vision_model_config: Any = None
+    """Of the whole model, if it has a vision tower that we run."""
 
     @staticmethod
     def read(folder: Path) -> "DecoderConfig":
@@ -56,6 +59,8 @@ class DecoderConfig:
         raw = read_json(path)
         whole_config = _parse(raw, path)
         hf_config = whole_config.get_text_config()
+        if hf_config.model_type not in _FAMILIES:
+            raise InputError(f"{path}: a language model of type {hf_config.model_type!r} is not supported")
         for name in _SIZES:
             if getattr(hf_config, name) < 1:
                 raise InputError(f"{path}: {name} must be at least 1")
@@ -76,6 +81,7 @@ class DecoderConfig:
             stored_dtype=stored_dtype(raw),
             eos_token_ids=_token_ids(hf_config.eos_token_id) | _token_ids(generation.get("eos_token_id")),
             hf_config=hf_config,
+            vision_model_config=whole_config if raw["model_type"] in VISION_TYPES else None,
         )
         config._refuse_unsupported(path)
         return config
@@ -164,11 +170,11 @@ class DecoderConfig:
 def _parse(raw: dict[str, Any], path: Path) -> Any:
     import transformers
 
-    family = raw.get("model_type")
-    if not isinstance(family, str) or family not in _FAMILIES:
-        raise InputError(f"{path}: model type {family!r} is not supported, only {', '.join(_FAMILIES)}")
+    family, families = raw.get("model_type"), _FAMILIES | VISION_TYPES
+    if not isinstance(family, str) or family not in families:
+        raise InputError(f"{path}: model type {family!r} is not supported, only {', '.join(families)}")
     try:
-        return getattr(transformers, _FAMILIES[family]).from_dict(raw)
+        return getattr(transformers, families[family]).from_dict(raw)
     except Exception as error:  # transformers raises validation errors of several unrelated types.
         raise InputError(f"{path} is not a valid {family} config: {' '.join(str(error).split())}") from error
 

@@ -1,7 +1,8 @@
 """The one decoder. Precision belongs to its linear layers and its cache; shape to its config."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +21,13 @@ class Peers(Protocol):
 
     def sum(self, x: Tensor) -> Tensor:
         """The sum of all ranks' `x`, which it may overwrite."""
+
+
+class Insert(NamedTuple):
+    """A picture's rows, which replace the embeddings of a batch's tokens from `row` on."""
+
+    row: int
+    values: Tensor
 
 
 @dataclass(frozen=True)
@@ -41,10 +49,12 @@ class Decoder:
     peers: Peers | None = None
     """With them, this is one rank's part, and only rank 0 has the embeddings' rows and the head."""
 
-    def forward(self, tokens: Tensor, batch: Batch, cache: KVCache, wanted: Tensor) -> Tensor:
+    def forward(
+        self, tokens: Tensor, batch: Batch, cache: KVCache, wanted: Tensor, inserts: Sequence[Insert] = ()
+    ) -> Tensor:
         """Store every row's keys and values, and return the last hidden state of the `wanted` rows."""
         take_rows = self.backend.take_rows
-        hidden = self._embed(tokens)
+        hidden = self._embed(tokens, inserts)
         for layer in self.layers:
             qkv = layer.qkv(hidden)
             cache.write(layer.attention, qkv, batch)
@@ -57,11 +67,13 @@ class Decoder:
             hidden = self._add(hidden, layer.down, layer.gate_up(hidden))
         return hidden
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor, inserts: Sequence[Insert]) -> Tensor:
         if self.peers and self.peers.rank:
             hidden = self.embeddings.new_empty(len(tokens), self.embeddings.shape[1], dtype=torch.float32)
         else:
             hidden = self.backend.take_rows(self.embeddings, tokens)
+        for row, values in inserts:
+            hidden[row : row + len(values)] = values
         if self.peers:
             self.peers.broadcast(hidden)
         return hidden

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from recaption.errors import InputError
+from recaption.quant.formats.folder import read_json
 
 
 def load_tokenizer(folder: Path, slow: bool = False, trust_remote_code: bool = False) -> Any:
@@ -24,7 +25,15 @@ def load_tokenizer(folder: Path, slow: bool = False, trust_remote_code: bool = F
         raise InputError(f"cannot load the tokenizer in {folder}: {cause}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{folder} holds no tokenizer; name one with --tokenizer")
+    tokenizer.chat_template = processor_template(folder) or tokenizer.chat_template
     return tokenizer
+
+
+def processor_template(folder: Path) -> str | None:
+    """Older vision models keep their chat template where only their processor looks."""
+    path = folder / "chat_template.json"
+    template = read_json(path).get("chat_template") if path.exists() else None
+    return template if isinstance(template, str) else None
 
 
 class TextCodec:

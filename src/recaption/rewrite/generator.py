@@ -15,7 +15,7 @@ class Message:
     role: Literal["system", "user", "assistant"]
     content: str
     media: tuple[object, ...] = ()
-    """What `SightedGenerator.prepare` returned. It is shown before the text."""
+    """What `SightedGenerator.prepare` returned, which has `nbytes`. It is shown before the text."""
 
 
 @dataclass(frozen=True)

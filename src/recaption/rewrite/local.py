@@ -1,14 +1,17 @@
-"""The local engine as a `Generator`."""
+"""The local engine as a `SightedGenerator`."""
 
 import dataclasses
 import logging
 from collections.abc import Hashable, Iterable
+from typing import cast
 
 from recaption.conv_templates.prompts import ChatPrompts, Turns
 from recaption.engine import EngineArgs, SamplingParams
 from recaption.engine.llm_engine import LLMEngine
 from recaption.engine.request import Output
 from recaption.errors import InputError
+from recaption.media.kinds import Media, Video
+from recaption.models.vision.prepared import PreparedMedia
 from recaption.rewrite.generator import ChatRequest, Completion, Message
 from recaption.rewrite.steering import Vocabulary, steering_for
 
@@ -42,9 +45,27 @@ class LocalGenerator:
         return self.prompts.text(_turns(request.messages))
 
     def fits(self, request: ChatRequest, max_prompt_tokens: int | None) -> bool:
+        room = self._prompt_room(request)
+        limit = min(room, max_prompt_tokens or room)
+        if self.far_exceeds(_texts(request), limit):
+            return False
+        return self.engine.prompt_length(self._tokens(request), _media(request)) <= limit
+
+    def prepare(self, media: Media) -> PreparedMedia:
+        return self.engine.prepare_media(media)
+
+    def most_frames(self, request: ChatRequest) -> int:
+        from PIL import Image
+
+        frame = self.prepare(Video([Image.new("RGB", (1, 1))]))  # All frames take as many tokens.
+        *earlier, last = request.messages
+        shown = dataclasses.replace(request, messages=(*earlier, dataclasses.replace(last, media=(frame,))))
+        text_tokens = len(self._tokens(shown)) - 1
+        return max(0, (self._prompt_room(request) - text_tokens) // len(frame.tokens))
+
+    def _prompt_room(self, request: ChatRequest) -> int:
         context = self.engine.model_config.max_model_len
-        limit = min(context - min(request.max_new_tokens, context // 2), max_prompt_tokens or context)
-        return not self.far_exceeds(_texts(request), limit) and len(self._tokens(request)) <= limit
+        return context - min(request.max_new_tokens, context // 2)
 
     def far_exceeds(self, texts: list[str], limit: int) -> bool:
         """Whether texts surely have more tokens than `limit`, found without tokenizing all of a huge one."""
@@ -67,16 +88,17 @@ class LocalGenerator:
             detail = f"the prompt has {characters:,} characters, and the context holds {limit:,} tokens"
             self._ended.append(Completion(key, "", "too_long", detail=detail))
             return
-        tokens = self._tokens(request)
+        tokens, media = self._tokens(request), _media(request)
+        length = self.engine.prompt_length(tokens, media)
         try:
-            queued = self.engine.add_request(key, None, self._params(request), tokens)
+            queued = self.engine.add_request(key, None, self._params(request), tokens, pil_image=media)
         except InputError as error:
             self._ended.append(Completion(key, "", "error", detail=str(error)))
             return
         if queued:
-            self._prompt_tokens[key] = len(tokens)
+            self._prompt_tokens[key] = length
         else:
-            detail = f"the prompt has {len(tokens):,} tokens, and the context holds {limit:,}"
+            detail = f"the prompt has {length:,} tokens, and the context holds {limit:,}"
             self._ended.append(Completion(key, "", "too_long", detail=detail))
 
     def poll(self) -> list[Completion]:
@@ -129,5 +151,9 @@ def _texts(request: ChatRequest) -> list[str]:
     return [message.content for message in request.messages]
 
 
+def _media(request: ChatRequest) -> list[PreparedMedia]:
+    return [cast(PreparedMedia, each) for message in request.messages for each in message.media]
+
+
 def _turns(messages: tuple[Message, ...]) -> Turns:
-    return ((message.role, message.content) for message in messages)
+    return ((each.role, [*cast(tuple[PreparedMedia, ...], each.media), each.content]) for each in messages)

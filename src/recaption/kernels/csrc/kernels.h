@@ -13,7 +13,13 @@ constexpr int kPageTokens = 16;  // Tokens in a KV page.
 constexpr int kMaxHeadSize = 256;
 constexpr int kSegmentDepth = 16;  // Columns that AVX2 sums in 16 bits.
 
-// Optional RMSNorm, reordering and Hadamard rotation, then symmetric int8 with one scale a group.
+// What a vision tower does to a row first: take its mean off, or x * sigmoid(x * (linear + cubic * x * x)).
+struct Prelude {
+  bool centred;
+  float linear, cubic;
+};
+
+// Optional prelude, RMSNorm, reordering and Hadamard rotation, then symmetric int8 with one scale a group.
 struct Quantize {
   const float* input;    // [rows, width]
   const float* gain;     // [width], or null for no norm
@@ -24,6 +30,7 @@ struct Quantize {
   int8_t* codes;  // [rows, depth]
   float* scales;  // [rows, groups]
   int32_t* sums;  // of each group's codes
+  Prelude prelude;
 };
 
 enum class Epilogue { kStore, kAdd, kGate };
@@ -90,6 +97,7 @@ struct Attention {
   uint8_t* pages;       // the first KV head of page 0
   int64_t page_stride, head_stride;
   int query_heads, kv_heads, head_size, bits;
+  bool sees_ahead;  // The rows are of one sequence, and each sees all `longest` positions.
   AttentionLayer layer;
   float* output;  // [rows, query_heads * head_size]
 };

@@ -31,7 +31,7 @@ class Kernels {
 
   // A `group_size` of 0 makes one group a row.
   nb::tuple quantize(nb::handle x, nb::handle gain_or_none, float epsilon, bool rotated,
-                     nb::handle order_or_none, int64_t group_size) {
+                     nb::handle order_or_none, int64_t group_size, bool centred, float linear, float cubic) {
     const auto input = torch_.view<const float, 2>(x, "the input");
     const int64_t rows = input.shape[0], width = input.shape[1];
     const int64_t depth = (width + kRotation - 1) / kRotation * kRotation;
@@ -54,8 +54,19 @@ class Kernels {
     const auto codes = torch_.empty<int8_t>(rows, depth);
     const auto scales = torch_.empty<float>(rows, groups);
     const auto sums = torch_.empty<int32_t>(rows, groups);
-    run(set.quantize, {input.data, gain.data, order.data, epsilon, rotated, rows, width, depth, groups,
-                       codes.data, scales.data, sums.data});
+    run(set.quantize, {input.data,
+                       gain.data,
+                       order.data,
+                       epsilon,
+                       rotated,
+                       rows,
+                       width,
+                       depth,
+                       groups,
+                       codes.data,
+                       scales.data,
+                       sums.data,
+                       {centred, linear, cubic}});
     return nb::make_tuple(codes.owner, scales.owner, sums.owner);
   }
 
@@ -90,10 +101,13 @@ class Kernels {
     run(set.write_kv, layer.with_rows(torch_.view<const float, 2>(qkv, "qkv"), batch));
   }
 
-  nb::object attend(const CacheLayer& layer, nb::handle qkv, const Batch& batch) {
+  nb::object attend(const CacheLayer& layer, nb::handle qkv, const Batch& batch, bool sees_ahead) {
     const auto input = torch_.view<const float, 2>(qkv, "qkv");
     Attention job = layer.with_rows(input, batch);
     const auto output = torch_.empty<float>(input.shape[0], int64_t{job.query_heads} * job.head_size);
+    require(!sees_ahead || int64_t(batch.page_table.size()) == batch.table_width,
+            "only a lone sequence can see ahead");
+    job.sees_ahead = sees_ahead;
     job.output = output.data;
     run(set.attend, job);
     return output.owner;
@@ -171,10 +185,10 @@ NB_MODULE(_native, module) {
       .def("int8_ceiling", &Kernels::int8_ceiling)
       .def("read_bandwidth", &Kernels::read_bandwidth, "buffer"_a.noconvert())
       .def("quantize", &Kernels::quantize, "x"_a, "gain"_a.none(), "epsilon"_a, "rotated"_a, "order"_a.none(),
-           "group_size"_a)
+           "group_size"_a, "centred"_a = false, "linear"_a = 0.0f, "cubic"_a = 0.0f)
       .def("packed", &Kernels::packed, "format"_a, "panels"_a, "depth"_a, "columns"_a, "gated"_a,
            "group_size"_a, "scales"_a.none(), "offsets"_a.none(), "bias"_a.none())
       .def("matmul", &Kernels::matmul, "matrix"_a, "rows"_a, "add_to"_a = nb::none())
       .def("write_kv", &Kernels::write_kv)
-      .def("attend", &Kernels::attend);
+      .def("attend", &Kernels::attend, "layer"_a, "qkv"_a, "batch"_a, "sees_ahead"_a = false);
 }

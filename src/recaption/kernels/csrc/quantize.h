@@ -1,4 +1,4 @@
-// RMSNorm, Hadamard rotation and int8 rounding of activations.
+// Norms, Hadamard rotation and int8 rounding of activations.
 #pragma once
 
 #include "hadamard.h"
@@ -8,11 +8,31 @@ namespace {
 
 constexpr int kRowsPerQuantizeTask = 4;
 
+// Returns the row after the job's prelude, which it writes to `scratch` unless there is none.
+INLINE const float* apply_prelude(const Quantize& job, const float* input, float* scratch) {
+  const auto [centred, linear, cubic] = job.prelude;
+  const int64_t width = job.width;
+  if (centred) {
+    Floats sum{};
+    for (int64_t at = 0; at < width; at += kLanes) sum += load_some(input + at, width - at);
+    const float mean = sum_of(sum) / width;
+    for (int64_t at = 0; at < width; at += kLanes)
+      store(scratch + at, load_some(input + at, width - at) - mean);
+  } else if (linear != 0) {
+    for (int64_t at = 0; at < width; at += kLanes) {
+      const Floats x = load_some(input + at, width - at);
+      const Floats slope = multiply_add(x * x, splat(-kLog2E * cubic), splat(-kLog2E * linear));
+      store(scratch + at, x / (1.0f + power_of_two(x * slope)));
+    }
+  }
+  return centred || linear != 0 ? scratch : input;
+}
+
 // Fills `values` with the row as it is to be rounded, and returns what they must still be divided by:
 // the norm and the rotation scale a whole row by one number, so they need no pass of their own.
-INLINE float transform_row(const Quantize& job, int64_t row, float* values) {
+INLINE float transform_row(const Quantize& job, const float* input, float* values) {
   const int64_t width = job.width;
-  const float *input = job.input + row * width, *gain = job.gain;
+  const float* gain = job.gain;
   const bool rotated = job.rotated;
   Floats squares{};
   const auto transform = [&](int64_t start, auto read) __attribute__((always_inline)) {
@@ -38,7 +58,8 @@ INLINE float transform_row(const Quantize& job, int64_t row, float* values) {
 }
 
 void quantize_row(const Quantize& job, int64_t row, float* values) {
-  const float divisor = 127.0f * transform_row(job, row, values);
+  const float* input = apply_prelude(job, job.input + row * job.width, values + job.depth);
+  const float divisor = 127.0f * transform_row(job, input, values);
   if (job.order) {
     float* reordered = values + job.depth;
     for (int64_t at = 0; at < job.depth; at++) reordered[at] = at < job.width ? values[job.order[at]] : 0.0f;

@@ -8,7 +8,10 @@ from typing import Any
 
 from recaption.errors import InputError
 
-CONFIG_FILES = ("config.json", "generation_config.json")
+CONFIG_FILES = (
+    *("config.json", "generation_config.json", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",

@@ -1,0 +1,65 @@
+"""Where a prompt's pictures stand among its tokens."""
+
+import hashlib
+from array import array
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from recaption.errors import InputError
+from recaption.models.vision.prepared import PreparedMedia, View
+
+QSERVE_IMAGE_ID = -200
+
+
+class Placed(NamedTuple):
+    start: int
+    view: View
+
+
+class PromptMedia(NamedTuple):
+    placed: list[Placed]
+    """In the order of their positions."""
+    content: list[int]
+    """The prompt as the prefix cache knows it: each row of a picture is a number drawn from its pixels."""
+
+
+def expand(tokens: list[int], media: Sequence[PreparedMedia], placeholders: Mapping[int, str]) -> list[int]:
+    """Replace each placeholder by its picture's tokens, unless transformers' processor has done so."""
+    found = Counter(token for token in tokens if token in placeholders)
+    wanted = Counter(each.placeholder_id for each in media)
+    if found == wanted:
+        queues = {token: iter([each for each in media if each.placeholder_id == token]) for token in wanted}
+        return [
+            part for token in tokens for part in (next(queues[token]).tokens if token in queues else [token])
+        ]
+    if found == Counter(
+        each.placeholder_id for each in media for view in each.views for _ in range(view.rows)
+    ):
+        return tokens
+    token = next(token for token in placeholders if found[token] != wanted[token])
+    raise InputError(
+        f"the prompt needs one {placeholders[token]} for each picture or video of that kind: "
+        f"it has {found[token]} for {wanted[token]}"
+    )
+
+
+def place(tokens: list[int], media: Sequence[PreparedMedia]) -> PromptMedia:
+    """`tokens` are what `expand` returned."""
+    views: defaultdict[int, deque[View]] = defaultdict(deque)
+    for each in media:
+        views[each.placeholder_id] += each.views
+    placed, content = [], list(tokens)
+    for start, token in enumerate(content):  # Rows that are placed no longer look like placeholders.
+        if token in views:
+            view = views[token].popleft()
+            if content[start : start + view.rows] != [token] * view.rows:
+                raise InputError(f"the picture at token {start} needs {view.rows} placeholders in a row")
+            placed.append(Placed(start, view))
+            content[start : start + view.rows] = _stand_ins(view)
+    return PromptMedia(placed, content)
+
+
+def _stand_ins(view: View) -> list[int]:
+    """Negative, so never a token; and of 63 bits each, since a cache hit may end on any one row."""
+    return [~(bits >> 1) for bits in array("Q", hashlib.shake_128(view.digest).digest(8 * view.rows))]

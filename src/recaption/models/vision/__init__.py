@@ -1,0 +1,1 @@
+"""Turns pictures and videos into rows that a decoder reads in place of token embeddings."""

@@ -1,0 +1,111 @@
+"""LLaVA-1.5, which sees one tile; LLaVA-NeXT, which adds a grid; and LLaVA-NeXT-Video, which pools frames."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from recaption.models.vision.pixels import Pixels, processor_settings
+from recaption.models.vision.prepared import View
+from recaption.models.vision.sight import Seen, Sight, VisionSource
+from recaption.models.vision.tower import Tower, from_transformers
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+class Llava(Sight):
+    def __init__(self, source: VisionSource) -> None:
+        super().__init__(source)
+        config, modules = source.config, source.modules
+        settings = processor_settings(source.folder)
+        self._pixels = Pixels(self._processor_stem(str(settings.get("image_processor_type"))), settings)
+        layers = config.vision_feature_layer
+        self._tower = Tower(config.vision_config, modules, [layers] if isinstance(layers, int) else layers)
+        self._skipped = int(config.vision_feature_select_strategy == "default")  # CLIP's class token.
+        self._rows = self._tower.rows - self._skipped
+        projector = from_transformers("llava", "LlavaMultiModalProjector")
+        self._projector = modules.load("multi_modal_projector", partial(projector, config))
+
+    def _processor_stem(self, stored: str) -> str:
+        return next((stem for stem in ("Siglip", "Llava") if stored.startswith(stem)), "CLIP")
+
+    def _see_picture(self, picture: "Image") -> Seen:
+        return [self.picture_id] * self._rows, [View(self._pixels.resize(picture)[0], self._rows)]
+
+    def _see_frame(self, frame: "Image") -> Seen:
+        return self._see_picture(frame)
+
+    def _embed(self, view: View) -> Tensor:
+        return self._project(self._features(self._pixels, view.tiles[0]))
+
+    def _features(self, pixels: Pixels, tile: NDArray[np.uint8]) -> Tensor:
+        floats = pixels.normalize(tile, self._device).to(self._source.modules.dtype)
+        return self._tower(floats)[:, self._skipped :]
+
+    def _project(self, features: Tensor) -> Tensor:
+        rows: Tensor = self._projector(features)[0]
+        return rows.float()
+
+
+class LlavaNext(Llava):
+    def __init__(self, source: VisionSource) -> None:
+        super().__init__(source)
+        self._newline = source.modules.tensor("image_newline", source.config.text_config.hidden_size).float()
+
+    def _processor_stem(self, stored: str) -> str:
+        return "LlavaNext"
+
+    def _see_picture(self, picture: "Image") -> Seen:
+        if self._source.tiling == "off":
+            return self._see_untiled(picture)
+        tiles, found = self._pixels.resize(picture)
+        height, width = map(int, found["image_sizes"][0])
+        rows = len(self._arrange(torch.empty(len(tiles), self._rows, 1), torch.empty(1), (height, width)))
+        return [self.picture_id] * rows, [View(tiles, rows, (height, width))]
+
+    def _see_frame(self, frame: "Image") -> Seen:
+        return self._see_untiled(frame)
+
+    def _see_untiled(self, picture: "Image") -> Seen:
+        side = self._source.config.vision_config.image_size
+        tiles, _ = self._pixels.resize(picture, image_grid_pinpoints=[[side, side]])
+        return [self.picture_id] * (self._rows + 1), [View(tiles[:1], self._rows + 1)]
+
+    def _embed(self, view: View) -> Tensor:
+        tiles = torch.stack([self._project(self._features(self._pixels, tile)) for tile in view.tiles])
+        return self._arrange(tiles, self._newline, view.size)
+
+    def _arrange(self, tiles: Tensor, newline: Tensor, size: tuple[int, int] | None) -> Tensor:
+        """The overview's rows, then the grid's, line by line through the picture, without its padding."""
+        if size is None:
+            return torch.cat([tiles[0], newline[None]])
+        config, side = self._source.config, self._tower.side
+        grid_shape = from_transformers("llava_next", "get_anyres_image_grid_shape")
+        down, across = grid_shape(size, config.image_grid_pinpoints, config.vision_config.image_size)
+        grid = tiles[1:].view(down, across, side, side, -1).permute(4, 0, 2, 1, 3)
+        grid = from_transformers("llava_next", "unpad_image")(grid.flatten(3).flatten(1, 2), size)
+        lines = torch.cat([grid.permute(1, 2, 0), newline.expand(grid.shape[1], 1, -1)], dim=1)
+        return torch.cat([tiles[0], lines.flatten(0, 1)])
+
+
+class LlavaNextVideo(LlavaNext):
+    def __init__(self, source: VisionSource) -> None:
+        super().__init__(source)
+        # transformers' video processor needs torchvision. It resizes and crops as CLIP's processor does.
+        self._frame_pixels = Pixels("CLIP", processor_settings(source.folder, of_video=True))
+        pooler = from_transformers("llava_next_video", "LlavaNextVideoPooler")
+        self._pooler: nn.Module = source.modules.load("vision_resampler", partial(pooler, source.config))
+        self._frame_rows = (self._tower.side // source.config.spatial_pool_stride) ** 2
+
+    def _see_frame(self, frame: "Image") -> Seen:
+        view = View(self._frame_pixels.resize(frame, do_pad=False)[0], self._frame_rows, is_pooled=True)
+        return [self.video_id] * view.rows, [view]
+
+    def _embed(self, view: View) -> Tensor:
+        if not view.is_pooled:
+            return super()._embed(view)
+        return self._project(self._pooler(self._features(self._frame_pixels, view.tiles[0])))

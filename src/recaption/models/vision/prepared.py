@@ -1,0 +1,42 @@
+"""A picture or video that has been resized for one model."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(eq=False)
+class View:
+    """Pixels that become one run of a prompt's rows: a tile, a frame, or a picture whose tiles interleave."""
+
+    tiles: NDArray[np.uint8]
+    """[tile, channel, y, x]"""
+    rows: int
+    size: tuple[int, int] | None = None
+    """The height and width of the picture, where they decide the order of the rows."""
+    is_pooled: bool = False
+    digest: bytes = field(init=False)
+    """Of all that decides the rows."""
+
+    def __post_init__(self) -> None:
+        self.tiles = np.ascontiguousarray(self.tiles)
+        digest = hashlib.sha256(repr((self.tiles.shape, self.size, self.is_pooled)).encode())
+        digest.update(self.tiles.data)
+        self.digest = digest.digest()
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedMedia:
+    owner: object
+    """What made it, and alone can embed it."""
+    placeholder: str
+    placeholder_id: int
+    tokens: list[int]
+    """What the placeholder becomes. The views' rows, in order, stand where this repeats it."""
+    views: list[View]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(view.tiles.nbytes for view in self.views)

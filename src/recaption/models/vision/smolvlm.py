@@ -1,0 +1,54 @@
+"""SmolVLM: each tile is a run of rows of its own, after a token that says where in the picture it lies."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from recaption.models.vision.pixels import Pixels, processor_settings
+from recaption.models.vision.prepared import View
+from recaption.models.vision.sight import Seen, Sight, VisionSource
+from recaption.models.vision.tower import Tower, from_transformers
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_EDGE = "<fake_token_around_image>"
+# The processor would first enlarge a picture to the size that it tiles, only to shrink it again.
+_ONE_TILE = {"do_image_splitting": False, "do_resize": False}
+_TILINGS = {"auto": {}, "on": {"do_image_splitting": True}, "off": _ONE_TILE}
+
+
+class SmolVlm(Sight):
+    def __init__(self, source: VisionSource) -> None:
+        super().__init__(source)
+        config, modules = source.config, source.modules
+        stem = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}[config.model_type]
+        self._pixels = Pixels(stem, processor_settings(source.folder))
+        self._tower = Tower(config.vision_config, modules)
+        connector = from_transformers(config.model_type, f"{stem}Connector")
+        self._connector = modules.load("connector", partial(connector, config))
+        self._rows = self._tower.rows // config.scale_factor**2
+
+    def _see_picture(self, picture: "Image") -> Seen:
+        return self._see(picture, _TILINGS[self._source.tiling])
+
+    def _see_frame(self, frame: "Image") -> Seen:
+        return self._see(frame, _ONE_TILE)
+
+    def _see(self, picture: "Image", options: dict[str, bool]) -> Seen:
+        tiles, found = self._pixels.resize(picture, return_row_col_info=True, do_pad=False, **options)
+        (rows,), (columns,) = found["rows"][0], found["cols"][0]
+        image = "<image>" * self._rows
+        lines = [
+            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{image}" for column in range(columns)) + "\n"
+            for row in range(rows)
+        ]
+        text = "".join(lines) + "\n" * bool(lines) + f"{_EDGE}<global-img>{image}{_EDGE}"
+        tokens = self._source.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return tokens, [View(tile[None], self._rows) for tile in tiles]
+
+    def _embed(self, view: View) -> Tensor:
+        tile = self._pixels.normalize(view.tiles[0], self._device).to(self._source.modules.dtype)
+        rows: Tensor = self._connector(self._tower(tile))[0]
+        return rows
