@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from recaption import __version__
-from recaption.cli import bench, export, quantize, recipes, restore, rewrite, serve, status
+from recaption.cli import bench, caption, export, quantize, recipes, restore, rewrite, serve, status
 from recaption.cli.console import logging_to_stderr
 from recaption.cli.flags import Parser
 from recaption.errors import FaultError, RecaptionError, UnavailableError
@@ -67,6 +67,12 @@ def _drop_unwritable_output() -> None:
 def _parser() -> Parser:
     parser = Parser(prog="recaption", description="Rewrite the captions of a data set with a quantized LLM.")
     parser.add_argument("--version", action="version", version=f"recaption {__version__}")
-    commands = {"rewrite": rewrite, "status": status, "restore": restore, "export": export}
+    commands = {
+        "rewrite": rewrite,
+        "caption": caption,
+        "status": status,
+        "restore": restore,
+        "export": export,
+    }
     parser.commands(commands | {"recipes": recipes, "serve": serve, "quantize": quantize, "bench": bench})
     return parser

@@ -49,9 +49,9 @@ def load_recipe(name: str | os.PathLike[str] = DEFAULT_RECIPE) -> Recipe:
     return parse_recipe(_decode(data), path.stem, str(name))
 
 
-def prompt_recipe(instruction: str) -> Recipe:
+def prompt_recipe(instruction: str, field: str = "caption") -> Recipe:
     """A one-off instruction, followed by a blank line and the caption."""
-    user = template.escape(check_value("prompt", instruction)) + "\n\n{caption}"
+    user = template.escape(check_value("prompt", instruction)) + f"\n\n{{{field}}}"
     quoted = json.dumps(user, ensure_ascii=False).replace("\x7f", "\\u007f")
     checks = "refusal = false\nformula = false\ngarbled = false\ncopied_prompt = false\n"
     return parse_recipe(f"version = {VERSION}\n\n[prompt]\nuser = {quoted}\n\n[checks]\n{checks}", "prompt")

@@ -1,5 +1,6 @@
 """Which of a folder's files are shards, in each format. Nothing that we write is among them."""
 
+import logging
 import os
 from collections.abc import Container
 from functools import cached_property
@@ -10,9 +11,13 @@ from recaption.shards import disk
 from recaption.shards.formats.registry import format_name
 from recaption.shards.history import History
 from recaption.shards.layout import FORMATS
+from recaption.shards.media_folder import MediaFolder, is_numbered
+from recaption.shards.media_index import Chunks, path_in
 from recaption.shards.shard import TEXT_FOLDER, Shard, names_with_state
 from recaption.shards.text_folder import USUAL_ENDING, ending_of, without_notices
 from recaption.shards.wids import is_wids_index, json_name
+
+logger = logging.getLogger("recaption")
 
 _INDEX_ENDINGS = ("_info.json", "_stats.json")
 
@@ -22,6 +27,7 @@ class Inventory:
         """`by_name` takes folders for files too. Telling them apart can cost NFS a look-up for each name."""
         self.folder = folder
         self._indexes: dict[str, bool] = {}
+        self._media: MediaFolder | None = None
         with os.scandir(folder) as entries:
             is_folder = {entry.name: not by_name and entry.is_dir() for entry in entries}
         self.all_names = sorted(is_folder)
@@ -39,7 +45,7 @@ class Inventory:
         if shard_format == "txt":
             has_captions = any(ending_of(name, (USUAL_ENDING,)) for name in without_notices(self._theirs))
             return [TEXT_FOLDER] if has_captions or self.written_endings else []
-        candidates = self._by_format.get(shard_format, ())
+        candidates = self._json_files if shard_format == "json" else self._by_format.get(shard_format, [])
         return [name for name in candidates if name in known or self._is_shard(name, shard_format)]
 
     def present(self, known: Container[str] = ()) -> dict[str, list[str]]:
@@ -50,6 +56,11 @@ class Inventory:
 
     def tar_of(self, name: str) -> Path | None:
         return self.folder / self._tars[name][0] if name in self._tars else None
+
+    def media(self, results: Path, chunks: Chunks | None) -> MediaFolder:
+        """One for all the shards, which share its listings."""
+        self._media = self._media or MediaFolder(self.folder, results, chunks)
+        return self._media
 
     def is_index(self, name: str) -> bool:
         """Only a file that no worker has taken for a shard is opened."""
@@ -82,6 +93,17 @@ class Inventory:
         for name in self._theirs:
             found.setdefault(format_name(name), []).append(name)
         return found
+
+    @cached_property
+    def _json_files(self) -> list[str]:
+        """In a folder of pictures that we captioned, other JSON files are most likely their metadata."""
+        names = self._by_format.get("json", [])
+        if not (any(map(is_numbered, names)) and disk.exists(path_in(self.folder))):
+            return names
+        kept = [name for name in names if is_numbered(name) or name in self._worked_on or name in self._tars]
+        if others := len(names) - len(kept):
+            logger.info("taking the captions of %s, and not its other JSON files (%d)", self.folder, others)
+        return kept
 
     @cached_property
     def _tars(self) -> dict[str, list[str]]:

@@ -6,6 +6,7 @@ from recaption.shards.errors import ShardError
 from recaption.shards.formats.base import ABSENT, Cell, Output, Row, is_text
 from recaption.shards.layout import Identity
 from recaption.shards.manifest import Line
+from recaption.shards.media_ref import MediaRef
 from recaption.shards.records import UNREADABLE, Change, Entry, Goal, Record, Task, value_hash
 from recaption.shards.undo import Undo
 
@@ -81,7 +82,8 @@ class RowLedger:
         goal = self._goal
         if goal.in_place and self.kept and self.kept.hides_original and self._source(goal.field) is ABSENT:
             raise ShardError(f"row {self.key!r} cannot be redone: its original is not in the undo file")
-        return Task(self.key, self.sources, self.hash_source(goal.paths), self.output_hash, attempts)
+        values = {name: str(each) if type(each) is MediaRef else each for name, each in self.sources.items()}
+        return Task(self.key, values, self.hash_source(goal.paths), self.output_hash, attempts)
 
     def hash_source(self, paths: tuple[str, ...]) -> str:
         return ",".join([self._hash_of(path) for path in paths])
@@ -153,12 +155,13 @@ class RowLedger:
         # Dropping a source, to save space perhaps, must not cost the caption that was made from it.
         hashes = record.source.split(",")
         changed = (path for path in paths if self._hash_of(path) not in hashes)
-        return not record.reason and not any(is_text(self.row.get(path)) for path in changed)
+        return not record.reason and not any(_is_source(self.row.get(path)) for path in changed)
 
     def _hash_of(self, path: str) -> str:
         if path != self._goal.field:
             if path not in self._hashes:
-                self._hashes[path] = value_hash(self.row.get(path))
+                value = self.row.get(path)
+                self._hashes[path] = value.fingerprint if type(value) is MediaRef else value_hash(value)
             return self._hashes[path]
         return (self.kept and self.kept.original) or self.output_hash
 
@@ -175,6 +178,10 @@ class RowLedger:
         self.output = self.row.get(field)
         self.output_hash = value_hash(self.output)
         self.changed = self.changed or self.output_hash != old_hash or self.row.cell(field) != old_cell
+
+
+def _is_source(value: object) -> bool:
+    return bool(value.fingerprint) if type(value) is MediaRef else is_text(value)
 
 
 def _is_superseded(entry: Entry, record: Record | None) -> bool:

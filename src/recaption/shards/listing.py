@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recaption.errors import InputError
-from recaption.shards import disk
+from recaption.shards import disk, media_index
 from recaption.shards.formats.registry import format_name
 from recaption.shards.history import History
 from recaption.shards.inventory import Inventory
 from recaption.shards.layout import FORMATS, Layout
+from recaption.shards.media_folder import MEDIA_FORMAT, is_captions_name, name_for_file
+from recaption.shards.media_index import Chunks
 from recaption.shards.shard import TEXT_FOLDER, Shard, shards_with_state
 from recaption.shards.wids import json_name, read_info, read_shard_list
 
@@ -30,6 +32,7 @@ class Location:
     records: str | None = None
     id_keys: tuple[str, ...] = ()
     shard_list: Path | None = None
+    chunks: Chunks | None = None  # How to divide a folder of media, if not by size.
 
     @property
     def is_folder(self) -> bool:
@@ -101,6 +104,8 @@ def find_shards(location: Location, field: str | None = None, *, writing: bool =
         name = next(
             (each for each in inventory.names("tar") if inventory.tar_of(each) == location.data_path), name
         )
+    if shard_format == MEDIA_FORMAT:
+        name = name_for_file(name) or name
     if shard_format == "json" and inventory.is_index(name):
         raise InputError(f"{location.data_path} is a wids index, not a shard: give it as --info_path")
     if (counts := _listed(location)) and name not in counts:
@@ -113,7 +118,8 @@ def find_written(location: Location, field: str) -> tuple[list[Shard], list[str]
     history, inventory = History(location.folder, field), Inventory(location.folder)
     shards, gone = [], []
     for name in sorted(shards_with_state(location.folder, field)):
-        if name == TEXT_FOLDER or inventory.tar_of(name) or disk.exists(location.folder / name):
+        may_be_unmade = inventory.tar_of(name) or (MEDIA_FORMAT in history.layouts and is_captions_name(name))
+        if name == TEXT_FOLDER or may_be_unmade or disk.exists(location.folder / name):
             shard_format = "txt" if name == TEXT_FOLDER else _format_of_file(name, inventory, history)
             shards += _data_set(
                 Location(location.folder), inventory, history, shard_format, {name: None}
@@ -134,12 +140,19 @@ def _list_folder(location: Location, inventory: Inventory, history: History | No
     stored.sort(key=lambda layout: not layout.listed)
     counts = _listed(location)
     chosen = location.format or (stored[0].format if stored else None)
+    if not chosen and location.save_dir and disk.exists(media_index.path_in(location.save_dir)):
+        chosen = MEDIA_FORMAT  # The captions of these files went there.
     shard_format = chosen or _choose_format(inventory, counts)
     if counts and shard_format == "txt":
         flag = "--shard_list" if location.shard_list else "--info_path"
         raise InputError(f"{flag} numbers shards, and a folder of caption files is only one")
     if location.shard_list:
         return _data_set(location, inventory, history, shard_format, counts, listed=True)
+    if shard_format == MEDIA_FORMAT:
+        if not (numbered := inventory.media(location.folder, location.chunks).names()):
+            wanted = "videos" if location.chunks else "pictures or videos"
+            raise InputError(f"{inventory.folder} holds no {wanted}, judging by their endings")
+        return _data_set(location, inventory, history, shard_format, dict.fromkeys(numbered), listed=True)
     names = inventory.names(shard_format, counts) or ([TEXT_FOLDER] if chosen == "txt" else [])
     if counts and (unlisted := [name for name in names if name not in counts]):
         logger.warning("leaving out %s, which %s does not list", first_of(unlisted), location.info_path)
@@ -185,6 +198,8 @@ def _choose_format(inventory: Inventory, counts: Mapping[str, int | None]) -> st
 
 
 def _format_of_file(name: str, inventory: Inventory, history: History | None) -> str:
+    if name_for_file(name) or (history and MEDIA_FORMAT in history.layouts and is_captions_name(name)):
+        return MEDIA_FORMAT
     by_name = "tar" if json_name(name) else "txt" if name.lower().endswith(".txt") else format_name(name)
     if history and history.layouts and Shard(history.folder / name).files(history.field).any_exist():
         if "tar" in history.layouts and inventory.tar_of(name):
@@ -207,12 +222,15 @@ def _data_set(
         stored.require(history.field, location.records, location.id_keys)
     layout = replace(stored or Layout(shard_format, location.records, location.id_keys), listed=listed)
     written_in = (inventory.folder, *filter(None, [location.save_dir]))
+    media = inventory.media(location.folder, location.chunks) if shard_format == MEDIA_FORMAT else None
     shards = []
     for name, rows in counts.items():
-        tar = inventory.tar_of(name)
+        tar = None if media else inventory.tar_of(name)
         if shard_format == "tar" and tar is None:  # It fails as a shard, and keeps its number.
             tar = (inventory.folder / name).with_suffix(".tar")
-        shard = Shard(inventory.folder / name, layout, rows, tar, written_in)
+        shard = Shard(
+            inventory.folder / name, layout, rows, tar, written_in, media=media and media.range_of(name)
+        )
         if location.save_dir:
             link = tar and location.save_dir / tar.name
             shard = replace(shard, path=location.save_dir / name, tar=link, origin=shard)

@@ -16,6 +16,8 @@ from recaption.shards.errors import ShardError
 from recaption.shards.formats.base import View
 from recaption.shards.history import History
 from recaption.shards.layout import Layout
+from recaption.shards.media_content import MediaContent
+from recaption.shards.media_folder import MediaRange
 from recaption.shards.records import WHOLE, Goal, Span
 from recaption.shards.tar_content import TarContent
 from recaption.shards.text_folder import TextFolder, caption_files, folder_stamp
@@ -79,12 +81,13 @@ class FieldFiles:
 
 @dataclass(frozen=True)
 class Shard:
-    path: Path  # The file that we write. Beside a tar, it need not be there yet.
+    path: Path  # The file that we write. Beside a tar or media files, it need not be there yet.
     layout: Layout = field(default_factory=Layout)
     expected_rows: int | None = None
     tar: Path | None = None  # Read only if the format is `tar`.
     written_in: tuple[Path, ...] = ()  # For caption files: the folders whose fields are our endings.
     origin: "Shard | None" = None  # With --save_dir: the input, of which this is a copy.
+    media: MediaRange | None = None  # The files that are its rows, in the format `media`.
 
     @property
     def name(self) -> str:
@@ -107,7 +110,7 @@ class Shard:
 
     @property
     def born_mark(self) -> Path:
-        """Says that we made this JSON, beside a tar."""
+        """Says that we made this JSON, beside a tar or media files."""
         return self.state / "born"
 
     @property
@@ -117,7 +120,7 @@ class Shard:
     @property
     def main_file(self) -> Path:
         """What must be there, and whose permissions the files that hold its captions get."""
-        if self.layout.format == "txt":
+        if self.layout.format == "txt" or (self.media and not disk.exists(self.path)):
             return self.path.parent
         return (
             self.tar
@@ -150,7 +153,7 @@ class Shard:
             return folder_stamp(self.data_files(view))
         if self.layout.format == "tar" and self.tar:
             return TarContent.stamp_of(self.tar, self.path)
-        return Stamp.of(self.path)
+        return MediaContent.stamp_of(self.media, self.path) if self.media else Stamp.of(self.path)
 
     def data_files(self, view: View) -> dict[str, Stamp]:
         """The files that we may write, by name."""
@@ -159,7 +162,7 @@ class Shard:
                 name: stamp
                 for name, (_, stamp) in caption_files(self.path.parent, view, self.written).items()
             }
-        if self.layout.format == "tar" and not disk.exists(self.path):
+        if (self.layout.format == "tar" or self.media) and not disk.exists(self.path):
             return {}
         return {self.name: Stamp.of(self.path)}
 
@@ -169,6 +172,8 @@ class Shard:
             return TextFolder(self.path.parent, self.state, view, self.written)
         if self.layout.format == "tar" and self.tar:
             return TarContent(self.tar, path, self.born_mark)
+        if self.media:
+            return MediaContent(self.media, path, self.born_mark)
         return FileContent(path, self.layout.format)
 
     def check_row_count(self, rows: int) -> None:

@@ -24,6 +24,7 @@ class TarStream:
         self._file = file
         self._size = file.seek(0, io.SEEK_END)
         self._stream = _decompressed(file)
+        self.is_compressed = self._stream is not file
         self._position = 0
         self.last_read = b""
 
@@ -36,7 +37,7 @@ class TarStream:
     def seek(self, position: int) -> None:
         if position < self._position:
             raise ShardError(f"a header before byte {self._position:,} is damaged")
-        if self._stream is not self._file:
+        if self.is_compressed:
             for _ in self.chunks(position - self._position):
                 pass
         elif position > self._size:

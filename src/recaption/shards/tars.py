@@ -3,7 +3,7 @@
 import re
 import sys
 import tarfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple, cast
 from recaption.shards import disk
 from recaption.shards.errors import ShardError
 from recaption.shards.formats.encodings import decode_text
+from recaption.shards.media_ref import MediaRef, fingerprint, kind_of
 from recaption.shards.tar_stream import CHUNK, CUT_OFF, TarStream
 
 MAX_TEXT = 16 << 20
@@ -23,6 +24,7 @@ MAX_TEXT = 16 << 20
 MAX_NAME = 4096
 
 _METADATA = re.compile(r"__[^/]*__($|/)")
+_FIRST_PICTURES = ("png", "jpg", "jpeg")  # QServe's order.
 
 
 class Member(NamedTuple):
@@ -31,6 +33,7 @@ class Member(NamedTuple):
     """Its headers, bytes and padding lie from `header.offset` to here in the decompressed tar."""
     data: bytes | None
     """None unless its ending was asked for and it is within MAX_TEXT."""
+    media: MediaRef | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,14 @@ class Sample:
     """By ending, in lower case and in the tar's order."""
     repeated: bool
     """An earlier sample has this key, so a keyed file cannot tell the two apart."""
+
+    @property
+    def media(self) -> MediaRef | None:
+        """What to caption: a picture before a video, and a plain ending before one such as `mask.png`."""
+        found = {ending: member.media for ending, member in self.members.items() if member.media}
+        usual = next((found[ending] for ending in _FIRST_PICTURES if ending in found), None)
+        ranked = sorted(found, key=lambda ending: ("." in ending, found[ending].kind == "video"))
+        return usual or (found[ranked[0]] if ranked else None)
 
     def text(self, ending: str) -> str | None:
         """A member that was asked for, or None if there is none. A ShardError concerns only this sample."""
@@ -58,8 +69,12 @@ class Sample:
 
 
 def read_samples(
-    path: Path, endings: Collection[str] = (), on_stray: Callable[[str], object] = lambda name: None
-) -> Iterator[Sample]:
+    path: Path,
+    endings: Collection[str] = (),
+    on_stray: Callable[[str], object] = lambda name: None,
+    *,
+    finds_media: bool = False,
+) -> Generator[Sample, None, None]:
     """Group a tar's members as `webdataset` does, reading only those with one of `endings`.
 
     `on_stray` hears of each file or link that belongs to no sample. A damaged tar raises ShardError, perhaps
@@ -76,7 +91,9 @@ def read_samples(
             ending = library.base_plus_ext(name)[1] if header.isreg() and not _METADATA.match(name) else None
             if ending is not None:
                 is_read = ending.lower() in wanted and header.size <= MAX_TEXT
-                member = Member(header, archive.offset, _content(archive, header) if is_read else None)
+                data = _content(archive, header) if is_read else None
+                media = _media(path, stream, header, ending) if finds_media and not is_read else None
+                member = Member(header, archive.offset, data, media)
                 yield {"fname": name, "data": member, "__url__": ""}
             elif not header.isdir():
                 on_stray(name)
@@ -156,6 +173,20 @@ def _content(archive: tarfile.TarFile, header: tarfile.TarInfo) -> bytes:
         return b"".join(iter(lambda: file.read(CHUNK), b""))
     except tarfile.ReadError as error:
         raise ShardError(CUT_OFF) from error
+
+
+def _media(path: Path, stream: TarStream, header: tarfile.TarInfo, ending: str) -> MediaRef | None:
+    if (kind := kind_of(ending)) is None:
+        return None
+    if header.issparse():
+        raise ShardError(f"{header.name!r} is stored sparse: make the tar without --sparse")
+
+    def read_at(offset: int, size: int) -> bytes:
+        stream.seek(header.offset_data + offset)
+        return b"".join(stream.chunks(size))
+
+    digest = fingerprint(header.size, read_at)
+    return MediaRef(kind, str(path), digest, header.offset_data, header.size, stream.is_compressed)
 
 
 @cache

@@ -109,6 +109,8 @@ class ShardWriter(ShardLock):
     def open(self) -> None:
         """Clear up after a killed worker, and make the copy in --save_dir."""
         self._settle()
+        if self.shard.media:
+            self.shard.media.folder.record()
         mirror.refresh(self.shard, self.shard.view(self.goal))
         self.share()
 
@@ -194,7 +196,7 @@ class ShardWriter(ShardLock):
         raise LockedError("another program keeps changing it")
 
     def _holds_only_keys(self) -> bool:
-        """Of the JSON beside a tar. Keys alone still matter while another field has failed on them."""
+        """Of a JSON that we made. Keys alone still matter while another field has failed on them."""
         histories = History.of_all_fields(self.shard.path.parent)
         are_needed = any(each.live_runs for each in histories if each.field != self.goal.field)
         with closing(raw_rows(Shard(self.shard.path))) as rows:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recaption.rewrite.checks import Failure
-from recaption.rewrite.recipe import Recipe
+from recaption.rewrite.recipe import OPTIONS, Recipe
 from recaption.rewrite.recipe_file import load_recipe, parse_recipe
 from recaption.shards.formats.base import ABSENT
 from recaption.shards.history import History
@@ -60,4 +60,5 @@ class Checker:
 def _stored_recipe(history: History) -> Recipe:
     if (settings := history.settings) is None:
         return load_recipe()
-    return parse_recipe(settings.text, settings.recipe).with_options(**settings.options)
+    options = {name: value for name, value in settings.options.items() if name in OPTIONS}
+    return parse_recipe(settings.text, settings.recipe).with_options(**options)

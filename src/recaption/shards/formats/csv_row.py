@@ -11,7 +11,7 @@ from recaption.shards.formats.csv_quoting import BACKSLASHED
 from recaption.shards.formats.csv_text import Record, is_blank
 from recaption.shards.formats.encodings import encoding_name, has_surrogates, without_surrogates
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _BREAKS = re.compile(r"\r\n|[\t\r\n]")
 
 # A Cell's position says how it was spelled. From _MISSING on, it is the length of a row that ended before it.
@@ -117,7 +117,7 @@ class CsvRow:
             spelling = self._restored(value)
         else:
             text = without_surrogates(as_text(value))
-            self.escaped = text.startswith(_FORMULA_STARTS)
+            self.escaped = text.startswith(FORMULA_STARTS)
             short_row = index < len(cells) < self._table.width
             spelling = self._table.spell("'" * self.escaped + text, cells[:index], short_row)
         if index >= len(cells):

@@ -1,0 +1,140 @@
+"""The keyed JSON beside rows that we never write: a tar's samples, or the files of a folder."""
+
+import io
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from recaption.shards import disk
+from recaption.shards.content import Edit, FileContent
+from recaption.shards.disk import Stamp
+from recaption.shards.errors import ShardError
+from recaption.shards.formats.base import ABSENT, Cell, Output, Row, View, Written
+from recaption.shards.formats.encodings import WINDOWS_1252, is_plainly_windows_1252
+from recaption.shards.formats.json_cursor import Cursor
+from recaption.shards.formats.json_row import JsonRow
+from recaption.shards.formats.streams import Sink, Source
+
+_EMPTY = b"{}\n"
+_NO_ENTRY = Cell("null", -1)  # The JSON lacked the whole row.
+
+
+class KeyedRow:
+    """A field is looked for in the JSON, and then among those that the sample or file has itself."""
+
+    def __init__(self, name: str, entry: JsonRow | None, own: dict[str, object]) -> None:
+        self.name, self.entry, self._own = name, entry, own
+        self.fault = entry.fault if entry else None
+        self.ascii_only = True
+
+    def field_names(self) -> Iterable[str]:
+        return self.entry.field_names() if self.entry else ()
+
+    def get(self, path: str) -> object:
+        if self.fault:
+            return ABSENT
+        value = self.entry.get(path) if self.entry else ABSENT
+        return self._own.get(path, ABSENT) if value is ABSENT else value
+
+    def cell(self, path: str) -> Cell | None:
+        return self.entry.cell(path) if self.entry else _NO_ENTRY
+
+    def put(self, path: str, value: Output | Cell | None) -> None:
+        entry = self.entry or JsonRow("{}", {}, self.name)
+        entry.ascii_only = self.ascii_only
+        entry.put(path, None if value == _NO_ENTRY else value)
+        self.entry = None if value == _NO_ENTRY and not entry.field_names() else entry
+
+
+class KeyedContent(ABC):
+    """The JSON is held in memory, and is made if it is missing."""
+
+    def __init__(self, path: Path, born_mark: Path, rest: str, like: Path | None) -> None:
+        """`rest` changes with the rows' own files. A new JSON gets the permissions of `like`."""
+        self._path, self._born_mark, self._rest, self._like = path, born_mark, rest, like
+        self._json = FileContent(path, "json") if disk.exists(path) else None
+        self.stamp = (self._json.stamp if self._json else Stamp(0, 0))._replace(rest=rest)
+
+    @abstractmethod
+    def rows(self, view: View) -> Iterator[KeyedRow]: ...
+
+    def entries(self, view: View) -> dict[str, JsonRow]:
+        return dict(map(_keyed, self._json.rows(view))) if self._json else {}
+
+    def is_waiting(self, row: Row) -> bool:
+        return False
+
+    def stage(self, staged: Path, view: View, edit: Edit, drop_column: bool) -> tuple[Written, Stamp]:
+        if self._json:
+            self._json.remember()
+        source = Source(self._json.file.reader() if self._json else io.BytesIO(_EMPTY))
+        if is_legacy := _is_windows_1252(source):
+            source.encoding = WINDOWS_1252
+        ascii_only, texts = is_legacy or source.is_ascii(), dict[str, str | None]()
+        for row in self.rows(view):
+            row.ascii_only = ascii_only
+            edit(row)
+            texts.setdefault(row.name, row.entry.text if row.entry else None)
+        with disk.creating(staged, like=self._path if self._json else self._like) as out:
+            sink = Sink(out, source, keeps_bad_bytes=False)
+            for piece in _spliced(Cursor(source.texts()), texts):
+                sink.write(piece)
+            notes = sink.finish(_is_windows_1252)
+        return Written(notes=notes), Stamp.of(staged)._replace(rest=self._rest)
+
+    def publish(self, staged: Path) -> bool:
+        if self._json:
+            return self._json.publish(staged)
+        disk.create(self._born_mark, b"")
+        if absent := not disk.exists(self._path):
+            disk.move(staged, self._path)
+        return absent
+
+    def close(self) -> None:
+        if self._json:
+            self._json.close()
+
+
+def joined_stamp(path: Path, rest: str) -> Stamp:
+    return (Stamp.of(path) if disk.exists(path) else Stamp(0, 0))._replace(rest=rest)
+
+
+def _is_windows_1252(source: Source) -> bool:
+    return source.is_unmarked and is_plainly_windows_1252(source.chunks())
+
+
+def _keyed(row: Row) -> tuple[str, JsonRow]:
+    if row.name is None or not isinstance(row, JsonRow):
+        raise ShardError(
+            'the JSON beside a tar or media files must be an object of rows, {"key": {"field": "caption"}}'
+        )
+    return row.name, row
+
+
+def _spliced(cursor: Cursor, texts: dict[str, str | None]) -> Iterator[str]:
+    """The object at the cursor with these values: None takes a key out, and new keys go at the end."""
+    cursor.peek()
+    yield cursor.take()
+    written = False
+    for name in cursor.names():
+        lead = cursor.take()  # From the brace or the last value, up to this value.
+        cursor.value()
+        old = cursor.take()
+        if lead.startswith("{"):
+            yield "{"
+            lead = lead[1:]
+        elif not written:
+            lead = lead.partition(",")[2]
+        if (text := texts.pop(name, old)) is not None:
+            yield lead + text
+            written = True
+    cursor.peek()
+    end = cursor.take()
+    if end.startswith("{"):
+        yield "{"
+    for name, text in texts.items():
+        if text is not None:
+            yield f"{',' * written}\n{json.dumps(name)}: {text}"
+            written = True
+    yield end.removeprefix("{")

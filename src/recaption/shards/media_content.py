@@ -1,0 +1,46 @@
+"""Some files of a folder of pictures and videos, and their keyed JSON, as one shard."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from recaption.shards.disk import Stamp
+from recaption.shards.errors import ShardError
+from recaption.shards.formats.base import Cell, Output, View
+from recaption.shards.keyed_json import KeyedContent, KeyedRow, joined_stamp
+from recaption.shards.media_folder import MediaRange
+from recaption.shards.media_ref import MEDIA
+from recaption.shards.text_folder import folder_stamp
+
+
+class MediaRow(KeyedRow):
+    def put(self, path: str, value: Output | Cell | None) -> None:
+        """A file with no caption gets no key, so deleting a broken one is the end of its row."""
+        super().put(path, value)
+        if self.entry and not (self.fault or self.entry.field_names()):
+            self.entry = None
+
+
+class MediaContent(KeyedContent):
+    """Rows come in the order of their paths, and then those whose file is gone."""
+
+    def __init__(self, files: MediaRange, path: Path, born_mark: Path) -> None:
+        self._tree, self._stamps = files.folder.tree, _stamps(files)
+        super().__init__(path, born_mark, folder_stamp(self._stamps).rest, like=None)
+
+    @staticmethod
+    def stamp_of(files: MediaRange, path: Path) -> Stamp:
+        return joined_stamp(path, folder_stamp(_stamps(files)).rest)
+
+    def rows(self, view: View) -> Iterator[MediaRow]:
+        if view.records is not None:
+            raise ShardError("--records is for JSON: a folder's rows are its files")
+        entries, is_wanted = self.entries(view), MEDIA in (view.fields or ())
+        for key, stamp in self._stamps.items():
+            yield MediaRow(
+                key, entries.pop(key, None), {MEDIA: self._tree.ref(key, stamp)} if is_wanted else {}
+            )
+        yield from (MediaRow(key, entry, {}) for key, entry in entries.items())
+
+
+def _stamps(files: MediaRange) -> dict[str, Stamp]:
+    return {key: files.folder.tree.stamp(key) for key in files.keys()}  # noqa: SIM118

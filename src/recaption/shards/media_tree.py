@@ -1,0 +1,104 @@
+"""The pictures and videos under a folder, in code-point order of their relative paths."""
+
+import os
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from recaption.shards import disk
+from recaption.shards.disk import Stamp
+from recaption.shards.errors import ShardError
+from recaption.shards.media_ref import MediaRef, fingerprint_of, kind_of
+
+END = "\U0010ffff"
+"""Sorts after every key."""
+MAX_DEPTH = 100
+
+_SYSTEM_FOLDERS = ("lost+found", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_LARGE_FOLDER, _FOLDERS_KEPT, _REFS_KEPT = 2048, 16, 16_384
+
+
+class MediaTree:
+    """Serves one command. It lists a large folder once, or else each of its shards would list all of it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._listings: OrderedDict[str, list[str]] = OrderedDict()
+        self._refs: OrderedDict[tuple[str, Stamp], MediaRef] = OrderedDict()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A worker's process keeps one tree, however many shards it is sent."""
+        return _tree_of_worker, (self.root,)
+
+    def keys(self, start: str = "", end: str = END) -> Iterator[str]:
+        """From `start` up to `end`. Only the folders that can hold those are opened."""
+        return self._walk("", start, end, above=())
+
+    def stamp(self, key: str) -> Stamp:
+        with suppress(ShardError):  # As of a link that leads nowhere. Its row will fail with the cause.
+            return Stamp.of(self.root / key)
+        return Stamp(-1, 0)
+
+    def ref(self, key: str, stamp: Stamp) -> MediaRef:
+        """Remembered while the file has this stamp, so that a commit need not open it again."""
+        if ref := self._refs.get((key, stamp)):
+            return ref
+        path, kind = self.root / key, kind_of(key) or "image"
+        try:
+            with disk.OpenFile(path) as opened:
+                digest = fingerprint_of(opened.reader())
+        except ShardError:
+            return MediaRef(kind, str(path), "")
+        ref = self._refs[key, stamp] = MediaRef(kind, str(path), digest, size=opened.stamp.size)
+        if len(self._refs) > _REFS_KEPT:
+            self._refs.popitem(last=False)
+        return ref
+
+    def _walk(self, prefix: str, start: str, end: str, above: tuple[tuple[int, int], ...]) -> Iterator[str]:
+        with disk.reading(folder := self.root / prefix):
+            status = folder.stat()
+        if (here := (status.st_dev, status.st_ino)) in above:  # A link back up.
+            return
+        if len(above) > MAX_DEPTH:
+            raise ShardError(f"{folder} is nested past the limit of {MAX_DEPTH} folders")
+        names, first = self._listing(prefix), 0
+        if start.startswith(prefix):
+            first = bisect_left(names, "".join(start[len(prefix) :].partition("/")[:2]))
+        for index in range(first, len(names)):
+            if (key := prefix + names[index]) >= end:
+                return
+            if key.endswith("/"):
+                yield from self._walk(key, start, end, (*above, here))
+            else:
+                yield key
+
+    def _listing(self, prefix: str) -> list[str]:
+        """Media, and folders with a final slash, which sorts them where their files belong."""
+        if prefix in self._listings:
+            self._listings.move_to_end(prefix)
+            return self._listings[prefix]
+        names, seen = [], 0
+        with disk.reading(folder := self.root / prefix), os.scandir(folder) as entries:
+            for entry in entries:
+                seen += 1
+                if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+                    continue
+                is_media = "." in entry.name and kind_of(entry.name)
+                if entry.is_dir(follow_symlinks=not is_media):
+                    names.append(f"{entry.name}/")
+                elif is_media:
+                    names.append(entry.name)
+        names.sort()
+        if seen >= _LARGE_FOLDER:
+            self._listings[prefix] = names
+            if len(self._listings) > _FOLDERS_KEPT:
+                self._listings.popitem(last=False)
+        return names
+
+
+@cache
+def _tree_of_worker(root: Path) -> MediaTree:
+    return MediaTree(root)

@@ -1,0 +1,136 @@
+"""The plan of a job that captions pictures and videos. Its rows then go the way of any other job's."""
+
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from recaption.engine.identity import require_vision_model
+from recaption.errors import InputError
+from recaption.media.kinds import require_vision
+from recaption.rewrite import Result, Rewriter
+from recaption.rewrite.caption_recipe import FIELD, caption_recipe
+from recaption.rewrite.captioner import Captioner
+from recaption.shards import disk
+from recaption.shards.errors import ShardError
+from recaption.shards.history import History
+from recaption.shards.listing import Location, first_of
+from recaption.shards.media_folder import MEDIA_FORMAT, is_captions_name, name_for_file
+from recaption.shards.media_ref import MEDIA, MediaRef, kind_of
+from recaption.shards.records import Task
+from recaption.shards.shard import Shard
+from recaption.shards.tars import read_samples
+from recaption.shards.wids import json_name
+from recaption.worker.choices import Fields, choose_fields
+from recaption.worker.options import Options
+from recaption.worker.plan import Plan, choose_settings, plan_rows
+
+_TARS_SAMPLED, _SAMPLES_A_TAR = 3, 256
+
+
+def choose_media(location: Location, options: Options, prompt: str | None) -> Fields:
+    """The shards and the field. A model that cannot see is refused before the data is listed."""
+    require_vision()
+    if options.output_key == MEDIA:
+        raise InputError(f"--output_key {MEDIA} stands for the picture or video itself: give another")
+    location = replace(location, format=location.format or _format(location))
+    if not options.remote:
+        require_vision_model(options.engine)
+    fields = choose_fields(location, replace(options, caption_key=MEDIA), caption_recipe(prompt))
+    if location.is_folder and (files := fields.data.shards[0].media):
+        files.folder.require(location.chunks)
+    return fields
+
+
+def plan_captions(fields: Fields, shards: Sequence[Shard], options: Options, frames: int) -> Plan:
+    recipe, settings = choose_settings(fields, options)
+    settings = replace(settings, options=settings.options | {"num_frames": frames})
+    rewriter = Rewriter(options.model, recipe=recipe, max_attempts=options.max_attempts)
+    # All workers should refuse alike, or the first would fix settings that the videos cannot have.
+    has_videos = partial(_has_videos, [fields.data.shards[:_TARS_SAMPLED], shards[:_TARS_SAMPLED]])
+    captioner = Captioner(rewriter, frames, has_videos, options.engine.threads)
+    return plan_rows(shards, fields.history, settings, MediaRows(captioner), options)
+
+
+class MediaRows:
+    """The captioner as a `RowWorker`."""
+
+    def __init__(self, captioner: Captioner) -> None:
+        self._captioner, self._recipe = captioner, captioner.recipe
+
+    @property
+    def checked(self) -> bool:
+        return self._recipe.checked
+
+    @property
+    def has_room(self) -> bool:
+        return self._captioner.has_room
+
+    def needs_model(self, values: Mapping[str, object]) -> bool:
+        return isinstance(values.get(FIELD), str | MediaRef)
+
+    def rejects(self, output: object, values: Mapping[str, object]) -> bool:
+        return self._recipe.check_stored(output, None) is not None
+
+    def load(self) -> object:
+        warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, which web pictures are full of.
+        return self._captioner.load()
+
+    def render(self, shard: Shard, task: Task) -> str:
+        self.load()  # So that a preview does not time it.
+        ref = _ref(task)
+        return self._recipe.messages({FIELD: ref.kind if ref else "image"})[-1].content
+
+    def shown(self, task: Task) -> Mapping[str, object]:
+        return {}
+
+    def submit(self, key: Hashable, shard: Shard, task: Task) -> None:
+        self._captioner.submit(key, _ref(task), task.attempts + 1)
+
+    def poll(self) -> list[Result]:
+        return self._captioner.poll()
+
+    def close(self) -> None:
+        self._captioner.close()
+
+
+def _ref(task: Task) -> MediaRef | None:
+    return MediaRef.parse(text) if isinstance(text := task.values.get(FIELD), str) else None
+
+
+def _format(location: Location) -> str:
+    """`tar` or `media`: by a file's name, or as the folder was captioned before, or by what it holds."""
+    path = location.data_path
+    if not location.is_folder:
+        if name_for_file(path.name) or is_captions_name(path.name):
+            return MEDIA_FORMAT
+        if json_name(path.name) or path.name in map(json_name, disk.names_in(path.parent)):
+            return "tar"
+        raise InputError(f"{path} is no tar, picture or video, judging by its ending")
+    captioned = (each for each in History.of_all_fields(location.folder) if MEDIA in each.goal.paths)
+    before = {name for each in captioned for name, layout in each.layouts.items() if layout.listed}
+    if location.info_path or len(before) == 1:
+        return "tar" if location.info_path else before.pop()
+    names = [name for name in disk.names_in(path) if not name.startswith(".")]
+    tars, loose = list(filter(json_name, names)), list(filter(name_for_file, names))
+    if tars and loose:
+        raise InputError(
+            f"{path} holds tars ({first_of(tars)}) and other media ({first_of(loose)}): "
+            f"give --format tar or --format {MEDIA_FORMAT}"
+        )
+    return "tar" if tars else MEDIA_FORMAT
+
+
+def _has_videos(groups: Sequence[Sequence[Shard]]) -> bool:
+    """Judging by all the names in a folder, or by the first samples of some tars."""
+    if files := groups[0][0].media:
+        keys = [files.only] if files.only else files.folder.tree.keys()
+        return any(kind_of(key) == "video" for key in keys)
+    for tar in dict.fromkeys((shard.origin or shard).tar for group in groups for shard in group):
+        assert tar
+        with suppress(ShardError), closing(read_samples(tar, finds_media=True)) as samples:
+            if any(each.media and each.media.kind == "video" for each in islice(samples, _SAMPLES_A_TAR)):
+                return True
+    return False
