@@ -79,7 +79,7 @@ def test_a_wrong_path_is_named(tiny_model):
         ("llm/quant_model.pt vision_tower/model.safetensors", "llm/quant_model.pt"),
     ],
 )
-def test_only_one_kind_of_weights_is_downloaded(tmp_path, monkeypatch, offered, wanted):
+def test_only_one_kind_of_weights_is_downloaded(tmp_path, tmp_path_factory, monkeypatch, offered, wanted):
     within = "llm/" if "llm/" in offered else ""
     small = {"config.json"} | {
         within + name for name in ("config.json", "tokenizer.model", "tokenizer_config.json")
@@ -94,7 +94,8 @@ def test_only_one_kind_of_weights_is_downloaded(tmp_path, monkeypatch, offered, 
         return tmp_path
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert locate("org/name", cache=str(tmp_path), weights=True) == tmp_path / within
+    cache = str(tmp_path_factory.mktemp("cache"))
+    assert locate("org/name", cache=cache, weights=True) == tmp_path / within
     assert {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.*")} == small | set(wanted.split())
 
 

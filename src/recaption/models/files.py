@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from recaption.errors import InputError
+from recaption.models.downloads import Downloads, hub_cache
 from recaption.quant.formats.folder import (
     CONFIG_FILES,
     OWN_SETTINGS,
@@ -19,7 +20,7 @@ from recaption.quant.formats.folder import (
     weight_files,
 )
 
-__all__ = ["fingerprint", "locate", "read_json", "stored_dtype"]
+__all__ = ["commit_of", "fingerprint", "hub_cache", "locate", "read_json", "stored_dtype"]
 
 _VILA_LANGUAGE_MODEL = "llm"
 _SMALL_FILES = (
@@ -55,6 +56,13 @@ def locate(name: str, revision: str | None = None, cache: str | None = None, *, 
     if not _HUB_NAME.fullmatch(name):
         raise InputError(f"model folder {name} does not exist")
     return _snapshot(name, revision, cache, weights)
+
+
+def commit_of(name: str, located: Path) -> str | None:
+    """The hub revision that `locate` found for a name. None for a folder, which has none."""
+    if Path(name).expanduser().is_dir():
+        return None
+    return (located.parent if located.name == _VILA_LANGUAGE_MODEL else located).name
 
 
 def _language_model(folder: Path) -> Path:
@@ -104,11 +112,16 @@ def _snapshot(name: str, revision: str | None, cache: str | None, weights: bool)
     import huggingface_hub
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-    try:
+    downloads = Downloads(name, revision, cache)
+
+    def cached() -> Path | None:
         config = huggingface_hub.try_to_load_from_cache(name, "config.json", cache, revision)
-        if isinstance(config, str) and _is_whole(cached := _language_model(Path(config).parent), weights):
-            return cached
-        return _download(name, revision, cache, weights)
+        if isinstance(config, str) and _is_whole(folder := _language_model(Path(config).parent), weights):
+            return None if downloads.is_unfinished() else folder
+        return None
+
+    try:
+        return cached() or downloads.in_turn(cached, lambda: _download(name, revision, cache, weights))
     except GatedRepoError as error:
         raise InputError(f"model {name} is gated: accept its terms on the hub and set HF_TOKEN") from error
     except RevisionNotFoundError as error:
