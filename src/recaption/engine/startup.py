@@ -23,7 +23,7 @@ from recaption.errors import InputError
 from recaption.kernels.backend import PAGE_TOKENS, Backend, GpuBackend, KVCache
 from recaption.kernels.choice import choose_backend, worker_device
 from recaption.kernels.host import usable_cpus
-from recaption.kernels.self_check import SelfChecking
+from recaption.kernels.self_check import SelfChecking, checked_on_a_card
 from recaption.models.config import DecoderConfig
 from recaption.models.dummy import has_tokenizer, numbering_tokenizer
 from recaption.models.split import check_size
@@ -88,8 +88,7 @@ def start_rank(
     args: EngineArgs, folders: ModelFolders, backend: Backend, ranks: Ranks
 ) -> tuple[ModelPart, CacheConfig, KVCache]:
     """Every rank runs this, at the same time."""
-    if backend.device.type == "cuda" and isinstance(backend, GpuBackend):
-        backend = SelfChecking(backend)
+    backend = checked_on_a_card(backend)
     try:
         part = load_part(args, folders, backend, ranks)
         limits, spare, device = part.model_config, part.spare_bytes, backend.device

@@ -8,6 +8,7 @@ from recaption.engine.args import EngineArgs
 from recaption.engine.identity import ModelFolders, choose_precision, tower_precision
 from recaption.errors import InputError
 from recaption.kernels.backend import Backend
+from recaption.kernels.self_check import checked_on_a_card
 from recaption.media.kinds import require_vision
 from recaption.models.checkpoint import Checkpoint
 from recaption.models.config import DecoderConfig
@@ -32,7 +33,7 @@ def start_sight(
     if is_int8 or backend.device.type == "cpu":  # Most CPUs have no 16-bit arithmetic.
         dtype = torch.float32
     checkpoint = RandomCheckpoint(backend.device) if is_dummy else Checkpoint(folders.weights)
-    modules = Modules(checkpoint, backend, is_int8, dtype)
+    modules = Modules(checkpoint, checked_on_a_card(backend), is_int8, dtype)
     try:
         return load_sight(
             VisionSource(config.vision_model_config, folders.config, tokenizer, modules, args.tiling)

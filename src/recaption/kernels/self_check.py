@@ -13,6 +13,7 @@ from recaption.kernels.backend import (
     PAGE_TOKENS,
     ROTATED_ROWS,
     AttentionLayer,
+    Backend,
     Batch,
     CacheShape,
     GpuBackend,
@@ -32,6 +33,14 @@ ROW_COUNTS = (3, 24, 50, 100, 200, 16_000)
 """With so few channels, these reach each of the GEMM's tiles."""
 _DISTINCT_ROWS, _PROMPT_TOKENS = 19, 79
 _REMEDY = "--kernels reference runs without it (slow)"
+
+
+def checked_on_a_card(backend: Backend) -> Backend:
+    return (
+        SelfChecking(backend)
+        if backend.device.type == "cuda" and isinstance(backend, GpuBackend)
+        else backend
+    )
 
 
 class SelfChecking:
