@@ -2,8 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 from recaption.cli import flags
 from recaption.cli.console import logger
@@ -50,9 +50,12 @@ def remote_args(args: argparse.Namespace) -> RemoteArgs | None:
 
 
 def servers(args: argparse.Namespace) -> RemoteArgs:
-    limits = {name: value for name in LIMITS if (value := getattr(args, name)) is not None}
-    return RemoteArgs(args.model, args.openai_urls, api_keys(args.api_keys), **limits)
+    return RemoteArgs(args.model, args.openai_urls, args.api_keys or keys_in_environment(), **limits(args))
 
 
-def api_keys(given: Sequence[str] | None) -> Sequence[str]:
-    return given or os.environ.get(API_KEYS_VARIABLE, "").split()
+def limits(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in LIMITS if (value := getattr(args, name)) is not None}
+
+
+def keys_in_environment() -> list[str]:
+    return os.environ.get(API_KEYS_VARIABLE, "").split()

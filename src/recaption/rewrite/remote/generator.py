@@ -1,0 +1,143 @@
+"""OpenAI-compatible servers as a `SightedGenerator`."""
+
+import logging
+import queue
+from collections.abc import Hashable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+
+from recaption.errors import InputError
+from recaption.media.kinds import Media
+from recaption.rewrite.clean import clean_answer
+from recaption.rewrite.generator import ChatRequest, Completion
+from recaption.rewrite.remote import pictures, prompts, wire
+from recaption.rewrite.remote.faults import Refusal
+from recaption.rewrite.remote.pool import Pool
+from recaption.rewrite.remote.server import Server
+from recaption.rewrite.remote.session import POLL_SECONDS, Session
+from recaption.rewrite.remote_args import RemoteArgs, refuse_beams
+from recaption.rewrite.text import CLOSERS, FULL_STOPS, count_words, is_quoting, sentences
+
+logger = logging.getLogger("recaption")
+
+_UNSTEERED = "remote servers cannot be steered, so more captions may fail this recipe's checks than locally"
+_ESTIMATED = "a field is shortened by an estimate of its tokens, since the servers' tokenizer is not here"
+_DEFUSED = "some text spells a control token, which the servers get with a space after its first character"
+_FEWEST_WORDS = 3
+
+
+class RemoteGenerator:
+    """Making one waits for a server. That and `poll` raise UnavailableError if all stay down, and InputError
+    for a wrong key, URL or model."""
+
+    def __init__(self, args: RemoteArgs) -> None:
+        self._args, self._session = args, Session(args)
+        self._running: dict[Hashable, Future[Completion]] = {}
+        self._ended: queue.SimpleQueue[tuple[Hashable, Future[Completion]]] = queue.SimpleQueue()
+        cards = [server.card for server in self._session.pool.servers if server.is_up]
+        self._context = min((card.context for card in cards if card.context), default=None)
+        self.software = ", ".join(sorted({card.software or "unknown software" for card in cards}))
+        self._warned: set[str] = set()
+        logger.info("%s", self.describe())
+
+    @property
+    def capacity(self) -> int:
+        """A request is at hand for each that ends, even while the caller commits a shard."""
+        return 2 * self._args.concurrency
+
+    def describe(self) -> str:
+        urls = self._args.urls
+        where = urls[0] + f" and {len(urls) - 1} more" * (len(urls) > 1)
+        return f"{self._args.model} on {where} ({self.software}), {self._args.concurrency:,} requests at once"
+
+    def render(self, request: ChatRequest) -> str:
+        """A chat's template is the server's, so this shows the turns."""
+        if request.raw:
+            return "".join(map(prompts.text_of, request.messages))
+        return "\n".join(
+            f"{each.role}: {'[picture] ' * len(prompts.data_urls(each))}{prompts.text_of(each)}"
+            for each in request.messages
+        )
+
+    def fits(self, request: ChatRequest, max_prompt_tokens: int | None) -> bool:
+        limits = [max_prompt_tokens] if max_prompt_tokens else []
+        if self._context:
+            limits.append(self._context - min(request.max_new_tokens, self._context // 2))
+        if is_over := bool(limits) and prompts.estimate_tokens(request) > min(limits):
+            self._warn_once(_ESTIMATED)
+        return not is_over
+
+    def prepare(self, media: Media) -> pictures.Encoded:
+        return pictures.encode(media)
+
+    def most_frames(self, request: ChatRequest) -> None:
+        return None
+
+    def submit(self, key: Hashable, request: ChatRequest) -> None:
+        refuse_beams(request.num_beams)
+        if request.raw and any(each.media for each in request.messages):
+            raise InputError("a raw recipe cannot show pictures to a remote server: give it chat turns")
+        for caveat in caveats(request):
+            self._warn_once(caveat)
+        future = self._session.start(_complete(self._session.pool, self._args.model, key, request))
+        self._running[key], ended = future, self._ended
+        future.add_done_callback(lambda done: ended.put((key, done)))
+
+    def poll(self) -> list[Completion]:
+        completions: list[Completion] = []
+        with suppress(queue.Empty):
+            while self._running:
+                key, future = self._ended.get(block=not completions, timeout=POLL_SECONDS)
+                if self._running.get(key) is future:  # Or else it was aborted.
+                    del self._running[key]
+                    completions.append(future.result())
+        if self._running and not completions:
+            self._session.pool.check()
+        return completions
+
+    def abort(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            if future := self._running.pop(key, None):
+                future.cancel()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            logger.warning("%s", warning)
+
+
+def caveats(request: ChatRequest) -> list[str]:
+    """How its answer may differ from the local engine's."""
+    is_steered = request.one_sentence_within or request.avoid or request.source_bias
+    return [_UNSTEERED] * bool(is_steered) + [_DEFUSED] * prompts.spells_control_token(request)
+
+
+async def _complete(pool: Pool, model: str, key: Hashable, request: ChatRequest) -> Completion:
+    route = wire.COMPLETIONS if request.raw else wire.CHAT
+
+    async def send(server: Server) -> wire.Answer:
+        sampling = prompts.sampling_fields(request, server.card.software)
+        body = {"model": model} | prompts.prompt_fields(request) | sampling
+        return wire.read_answer(await server.client.post(route, body))
+
+    try:
+        answer = await pool.ask(route, send)
+    except Refusal as refusal:
+        return Completion(key, "", "too_long" if refusal.too_long else "error", detail=str(refusal))
+    counts = answer.prompt_tokens, answer.new_tokens
+    if answer.finish_reason == "content_filter":
+        return Completion(key, "", "error", *counts, detail="the server's content filter ended the answer")
+    if request.one_sentence_within is not None and (first := _first_of_several_sentences(answer.text)):
+        return Completion(key, first, "stop", *counts)
+    return Completion(key, answer.text, "length" if answer.finish_reason == "length" else "stop", *counts)
+
+
+def _first_of_several_sentences(text: str) -> str | None:
+    """Where steering would have ended the answer: the one part of it that can be done afterwards."""
+    if len(found := sentences(clean_answer(text))) < 2:
+        return None
+    is_whole = found[0].rstrip(CLOSERS).endswith(tuple(FULL_STOPS)) and not is_quoting(found[0])
+    return found[0] if is_whole and count_words(found[0]) >= _FEWEST_WORDS else None
