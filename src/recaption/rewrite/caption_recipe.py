@@ -1,22 +1,30 @@
 """What a model is asked about a picture or video. It is a recipe whose field says which of the two it is."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from recaption.rewrite import template
-from recaption.rewrite.generator import ChatRequest
+from recaption.rewrite.checks import Failure
+from recaption.rewrite.generator import ChatRequest, Completion
 from recaption.rewrite.recipe import Recipe
 from recaption.rewrite.recipe_file import parse_recipe, prompt_recipe
+from recaption.shards.formats.base import Output
 
 FIELD = "media"
 NAME = "caption"
+PROMPT_MAX_NEW_TOKENS = 1024
+"""For a prompt of the user's, whose answer is taken whole."""
+
+_HEADING = re.compile(r"(#+ .*|\*\*[^.]*\*\*|(?s:.*):\**)")
 
 
 def caption_recipe(prompt: str | None = None) -> Recipe:
     if prompt is not None:  # The media is shown, so no text follows the instruction.
-        return replace(prompt_recipe(prompt, FIELD), user=template.escape(prompt))
+        recipe = prompt_recipe(prompt, FIELD).with_options(max_new_tokens=PROMPT_MAX_NEW_TOKENS)
+        return replace(recipe, user=template.escape(prompt))
     text = Path(__file__).with_name("caption.toml").read_text("utf-8")
     return replace(parse_recipe(text, NAME), built_in=True)
 
@@ -43,3 +51,8 @@ class Showing(Recipe):
             messages=(*before, replace(question, media=(self.media,))),
             seed=int.from_bytes(seed[:8]) >> 1,
         )
+
+    def accept(self, completion: Completion, values: Mapping[str, str]) -> Output | Failure:
+        if self.checked and self.sampling.stop and _HEADING.fullmatch(completion.text.strip()):
+            return Failure("cut_off", "its first paragraph only introduces what would follow")
+        return super().accept(completion, values)
