@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from recaption import __version__
-from recaption.cli import bench, caption, export, quantize, recipes, restore, rewrite, serve, status
+from recaption.cli import bench, caption, export, quantize, recipes, restore, rewrite, serve, slurm, status
 from recaption.cli.console import logging_to_stderr
 from recaption.cli.flags import Parser
 from recaption.errors import FaultError, RecaptionError, UnavailableError
@@ -70,6 +70,7 @@ def _parser() -> Parser:
     commands = {
         "rewrite": rewrite,
         "caption": caption,
+        "slurm": slurm,
         "status": status,
         "restore": restore,
         "export": export,

@@ -1,0 +1,128 @@
+# shellcheck disable=SC2317  # Traps call the functions.
+readonly WORK_REMAINS=75 MAX_RESTARTS=5 MAX_IDLE_RUNS=3
+task=${SLURM_ARRAY_JOB_ID:?submit this script with sbatch}_${SLURM_ARRAY_TASK_ID:?}
+children=() stopping='' terminated=''
+
+say() { printf 'recaption: task %s: %s\n' "$task" "$1" >&2; }
+refuse() { say "$1"; exit 2; }
+
+stop() {
+  local child
+  stopping=1 interrupted=1
+  for child in $(jobs -pr); do # The id of one that has ended may be another process's by now.
+    [[ " ${children[*]} " != *" $child "* ]] || kill -TERM "$child" 2>/dev/null
+  done
+}
+
+catch_signals() {
+  trap stop USR1
+  trap 'terminated=1; stop' TERM INT
+}
+
+# Sets `status`. A signal ends `wait` early.
+await() {
+  while interrupted=''; wait "$1"; status=$?; [[ $interrupted ]]; do :; done
+}
+
+# Outlives its worker, so that the last lines are kept. Only a worker that has finished rows prints a rate.
+label() {
+  trap '' TERM INT USR1
+  local line
+  while IFS= read -r line || [[ $line ]]; do
+    printf '[%s] %s\n' "$1" "$line"
+    [[ $line != *' rows/s'* ]] || : >"$scratch/progress"
+  done
+}
+
+# Runs in a subshell, and exits as its worker did. One that crashed is started again.
+supervise() {
+  local gpu=$1 restarts=0 labeller outcome
+  children=()
+  catch_signals
+  mkfifo "$scratch/$gpu" || exit 1
+  label "$((SLURM_ARRAY_TASK_ID * workers + gpu))" <"$scratch/$gpu" &
+  labeller=$!
+  exec 3>"$scratch/$gpu"
+  while outcome=$WORK_REMAINS; [[ ! $stopping ]]; do
+    "${recaption[@]}" "${arguments[@]}" --job_id "$SLURM_ARRAY_TASK_ID" --gpu_id "$gpu" >&3 2>&3 3>&- &
+    children=("$!")
+    [[ ! $stopping ]] || stop
+    await "${children[0]}"
+    children=() outcome=$status
+    case $status in
+      0 | 2 | 3 | "$WORK_REMAINS") break ;;
+      126 | 127) outcome=2; break ;;                   # The command is not there.
+      130 | 138 | 143) outcome=$WORK_REMAINS; break ;; # Stopped before it could catch signals.
+    esac
+    outcome=1
+    ((restarts++ < MAX_RESTARTS)) || break
+    echo "ended with $status: starting it again ($restarts of $MAX_RESTARTS)" >&3
+  done
+  exec 3>&-
+  await "$labeller"
+  exit "$outcome"
+}
+
+# Each worker would take all that the task was granted.
+divide_resources() {
+  local cpus=$((${SLURM_CPUS_ON_NODE:-$workers} / workers))
+  export SLURM_CPUS_PER_TASK=$((cpus > 0 ? cpus : 1))
+  export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}
+  [[ ! $SLURM_MEM_PER_NODE ]] || export SLURM_MEM_PER_NODE=$((SLURM_MEM_PER_NODE / workers))
+}
+
+requeue() {
+  local state idle=0 record=$pins/$task.idle
+  # Requeueing would bring a cancelled job back, and Slurm requeues a preempted one itself.
+  state=$(squeue --noheader --format=%T --jobs="$task") || [[ $terminated ]] || state=RUNNING
+  [[ $state == RUNNING ]] || { say "Slurm has ended this run"; return; }
+  if [[ -e $scratch/progress ]]; then
+    rm -f "$record"
+  elif [[ ! $terminated ]]; then
+    [[ ! -s $record ]] || read -r idle <"$record"
+    echo "$((++idle))" >"$record" || idle=$MAX_IDLE_RUNS
+  fi
+  if ((idle >= MAX_IDLE_RUNS)); then
+    say "not requeueing: $idle runs in a row finished no row"
+  elif ((${SLURM_RESTART_COUNT:-0} >= max_requeues)); then
+    say "not requeueing: it has been requeued ${SLURM_RESTART_COUNT:-0} times"
+  else
+    say "work remains: requeueing"
+    rm -rf "$scratch"
+    # Not by $SLURM_JOB_ID, which for one of the tasks names the whole array.
+    scontrol requeue "$task" || say "could not requeue: submit this script again"
+  fi
+}
+
+catch_signals
+cd "$folder" || refuse "cannot enter $folder"
+# shellcheck source=/dev/null
+[[ ! $setup ]] || source "$setup" || refuse "$setup failed"
+set +eu
+catch_signals
+cd "$folder" || refuse "cannot enter $folder"
+((${#environment[@]} == 0)) || export "${environment[@]}"
+divide_resources
+scratch=$(mktemp -d) || refuse "cannot make a temporary folder"
+say "run $((${SLURM_RESTART_COUNT:-0} + 1)) on $HOSTNAME"
+
+for ((gpu = 0; gpu < workers; gpu++)); do
+  supervise "$gpu" &
+  children+=("$!")
+done
+[[ ! $stopping ]] || stop
+codes=()
+for child in "${children[@]}"; do
+  await "$child"
+  case $status in 130 | 138 | 143) status=$WORK_REMAINS ;; 0 | 2 | 3 | "$WORK_REMAINS") ;; *) status=1 ;; esac
+  codes+=("$status")
+done
+children=()
+say "its workers exited with ${codes[*]}"
+
+[[ " ${codes[*]} " != *" $WORK_REMAINS "* ]] || requeue
+rm -rf "$scratch"
+for code in 1 2 "$WORK_REMAINS" 3; do
+  [[ " ${codes[*]} " != *" $code "* ]] || exit "$code"
+done
+rm -f "$pins/$task.idle"
