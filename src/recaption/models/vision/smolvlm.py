@@ -1,7 +1,7 @@
 """SmolVLM: each tile is a run of rows of its own, after a token that says where in the picture it lies."""
 
-from functools import partial
-from typing import TYPE_CHECKING
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -29,6 +29,8 @@ class SmolVlm(Sight):
         connector = from_transformers(config.model_type, f"{stem}Connector")
         self._connector = modules.load("connector", partial(connector, config))
         self._rows = self._tower.rows // config.scale_factor**2
+        self._tokens = cache(partial(_tokens, source.tokenizer, self._rows))
+        self._tokens(0, 0)  # A tokenizer's first call changes it, which is not safe beside other threads.
 
     def _see_picture(self, picture: "Image") -> Seen:
         return self._see(picture, _TILINGS[self._source.tiling])
@@ -39,16 +41,20 @@ class SmolVlm(Sight):
     def _see(self, picture: "Image", options: dict[str, bool]) -> Seen:
         tiles, found = self._pixels.resize(picture, return_row_col_info=True, do_pad=False, **options)
         (rows,), (columns,) = found["rows"][0], found["cols"][0]
-        image = "<image>" * self._rows
-        lines = [
-            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{image}" for column in range(columns)) + "\n"
-            for row in range(rows)
-        ]
-        text = "".join(lines) + "\n" * bool(lines) + f"{_EDGE}<global-img>{image}{_EDGE}"
-        tokens = self._source.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return tokens, [View(tile[None], self._rows) for tile in tiles]
+        return self._tokens(int(rows), int(columns)), [View(tile[None], self._rows) for tile in tiles]
 
     def _embed(self, view: View) -> Tensor:
         tile = self._pixels.normalize(view.tiles[0], self._device).to(self._source.modules.dtype)
         rows: Tensor = self._connector(self._tower(tile))[0]
         return rows
+
+
+def _tokens(tokenizer: Any, rows_of_a_tile: int, down: int, across: int) -> list[int]:
+    """A line for each row of tiles, and then the overview."""
+    tile = "<image>" * rows_of_a_tile
+    lines = [
+        "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(across)) + "\n"
+        for row in range(down)
+    ]
+    text = "".join(lines) + "\n" * bool(lines) + f"{_EDGE}<global-img>{tile}{_EDGE}"
+    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
