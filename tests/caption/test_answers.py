@@ -86,7 +86,7 @@ def test_samples_are_drawn_by_content_and_not_by_name_or_container(gallery, tmp_
     ("flags", "named"),
     [
         (("--num-frames", 4), "--num-frames was 16, is now 4"),
-        (("--prompt", "Start with B"), "--prompt"),
+        (("--prompt", "Start with B"), "--prompt was 'the default'"),
         (("--tiling", "on"), "tiling off"),
     ],
 )

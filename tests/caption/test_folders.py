@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from recaption.errors import UnavailableError
 from recaption.shards import disk
 from recaption.shards.media_folder import MediaFolder
 from recaption.shards.media_tree import END, MediaTree
@@ -49,7 +50,7 @@ def test_any_stretch_of_the_tree_is_that_stretch_of_the_sorted_paths(tmp_path, s
     bounds = ["", END, *keys, *(key + "\0" for key in keys), *(key[: rng.randrange(9)] for key in keys)]
     for _ in range(30):
         start, end = sorted(rng.sample(bounds, 2))
-        assert list(MediaTree(tmp_path).keys(start, end)) == [key for key in keys if start <= key < end]
+        assert list(MediaTree(tmp_path).paths(start, end)) == [key for key in keys if start <= key < end]
 
 
 def test_workers_divide_a_folder_and_later_files_move_no_row(gallery):
@@ -80,7 +81,7 @@ def test_workers_that_saw_different_files_do_not_both_go_on(gallery):
     early.names()
     gallery.put(numbered(1))
     gallery.caption("--gpu_id", 0)
-    with pytest.raises(Exception, match="run the command again"):
+    with pytest.raises(UnavailableError, match="run the command again"):
         early.record()
 
 
@@ -174,11 +175,13 @@ def test_rewrite_takes_the_same_data_path(gallery, tmp_path, given):
 
 def test_save_dir_serves_its_own_data_set_and_copies_of_it(gallery, tmp_path):
     gallery.put(numbered(1, 2))
+    (gallery.path / "00.png").symlink_to("nowhere")
     before, out = gallery.files(), ("--save_dir", tmp_path / "out")
     gallery.caption(*out)
     assert gallery.files() == before
-    gallery.path = shutil.copytree(gallery.path, tmp_path / "copy", copy_function=shutil.copyfile)
-    assert (gallery.caption(*out).code, gallery.caption(*out).loads) == (0, 0)
+    gallery.path = shutil.copytree(gallery.path, tmp_path / "copy", True, copy_function=shutil.copyfile)
+    again = gallery.caption(*out)
+    assert (again.code, again.loads) == (3, 0)
     gallery.path = tmp_path / "other"
     gallery.put({"01.png": 5})
     assert "give another --save_dir" in gallery.caption(*out).errors[0]

@@ -47,6 +47,9 @@ def add_flags(parser: flags.Parser) -> None:
     parser.set_defaults(model=DEFAULT_VISION_MODEL, tiling="off")
     helps = {
         "--model": "hub name or folder of a vision model (default: %(default)s)",
+        "--max-new-tokens": "an answer that needs more is cut off (default: 256, or 1024 with --prompt)",
+        "--temperature": "above 0, sample with --seed (default: 0)",
+        "--num-beams": "search with this many beams (default: 1)",
         "--tiling": "cut a picture into tiles: more detail, at many times the cost (default: off)",
     }
     for action in parser._actions:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from recaption.cli.console import counts, outdated, plural
 from recaption.shards.history import Run
+from recaption.shards.media_ref import MEDIA
 from recaption.worker.audit import FieldAudit, FieldStatus
 from recaption.worker.audit_tars import TarAudit, TarGap
 from recaption.worker.report import Report
@@ -40,11 +41,11 @@ def _print(lines: Iterator[str]) -> None:
 
 def _field(field: FieldStatus) -> Iterator[str]:
     history, report, audit = field
-    tally = report.tally
+    tally, command = report.tally, "caption" if MEDIA in history.goal.paths else "rewrite"
     yield f"Field {history.field!r}, {plural(len(report.shards), 'shard')}, {counts(tally)}"
     if tally.journalled:
         rows = plural(tally.journalled, "row")
-        yield f"  Done, but only in a journal so far: {rows}, for `rewrite` to save."
+        yield f"  Done, but only in a journal so far: {rows}, for `{command}` to save."
     if tally.outdated and history.settings:
         yield f"  {outdated(tally)}"
     if audit and audit.is_mixed:
@@ -57,7 +58,7 @@ def _field(field: FieldStatus) -> Iterator[str]:
         if share and share.rows and share.differences:
             yield f"    Unlike the present settings: {share.differences}"
     if audit:
-        yield from (f"  {line}" for line in _audit(audit, tally.done))
+        yield from (f"  {line}" for line in _audit(audit, tally.done, command))
     yield from _shards(report, audit)
 
 
@@ -68,7 +69,7 @@ def _describe(run: Run) -> str:
     return f"Run {run.number}{notes}: {run.started}, {made_with}"
 
 
-def _audit(audit: FieldAudit, done: int) -> Iterator[str]:
+def _audit(audit: FieldAudit, done: int, command: str) -> Iterator[str]:
     if audit.total.reasons:
         yield f"Failed: {_by_reason(audit.total.reasons)}"
     if audit.words:
@@ -82,7 +83,8 @@ def _audit(audit: FieldAudit, done: int) -> Iterator[str]:
         outcome = f"{rejected.total():,} rejected ({_by_reason(rejected)})" if rejected else "none rejected"
         yield f"Checks of {audit.checked_with} on {plural(done, 'caption')}: {outcome}"
         if rejected:
-            yield "  --failures lists them, and `rewrite --recheck` with this recipe and budget redoes them."
+            redo = f"`{command} --recheck` with this recipe and budget"
+            yield f"  --failures lists them, and {redo} redoes them."
 
 
 def _by_reason(reasons: Counter[str]) -> str:

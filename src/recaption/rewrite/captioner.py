@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import cast
 
+from recaption.engine.args import EngineArgs
 from recaption.errors import InputError, RecaptionError
 from recaption.media.errors import MediaError
 from recaption.rewrite.caption_recipe import FIELD, Showing
@@ -29,10 +30,10 @@ class Captioner:
     """Has the streaming methods of `Rewriter`. It starts no thread before its model is loaded."""
 
     def __init__(
-        self, rewriter: Rewriter, frames: int, has_videos: Callable[[], bool], cores: int | None = None
+        self, rewriter: Rewriter, frames: int, has_videos: Callable[[], bool], engine: EngineArgs
     ) -> None:
-        """`has_videos` is asked only if that many frames would not fit."""
-        self._rewriter, self._frames, self._has_videos, self._cores = rewriter, frames, has_videos, cores
+        """`has_videos` is asked only if that many frames would not fit. `engine` bounds our threads."""
+        self._rewriter, self._frames, self._has_videos, self._engine = rewriter, frames, has_videos, engine
         self.recipe = rewriter.recipe
         self._generator: SightedGenerator | None = None
         self._lookahead: Lookahead | None = None
@@ -62,7 +63,9 @@ class Captioner:
         elif (generator := self.load()) and ref.kind == "video" and self._too_many_frames:
             self._ready.append(Result(key, None, "too_long", self._too_many_frames))
         else:
-            self._lookahead = self._lookahead or Lookahead(generator.prepare, self._frames, self._cores)
+            self._lookahead = self._lookahead or Lookahead(
+                generator.prepare, self._frames, self._engine.threads
+            )
             self._lookahead.add(_Row(key, ref, attempt), ref)
         self._in_flight += 1
 

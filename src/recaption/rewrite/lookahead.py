@@ -34,7 +34,7 @@ Outcome = tuple[Hashable, Prepared | Exception]
 class Lookahead:
     """Threads start when there is work and room, and end when there is not, so nothing waits to be woken."""
 
-    def __init__(self, prepare: Callable[[Media], object], frames: int, cores: int | None = None) -> None:
+    def __init__(self, prepare: Callable[[Media], object], frames: int, cores: int | None) -> None:
         self._prepare, self._frames = prepare, frames
         self._most_threads = max(1, min(cores or _usable_cores(), MOST_THREADS))
         self._waiting: deque[tuple[Hashable, MediaRef]] = deque()

@@ -43,4 +43,4 @@ class MediaContent(KeyedContent):
 
 
 def _stamps(files: MediaRange) -> dict[str, Stamp]:
-    return {key: files.folder.tree.stamp(key) for key in files.keys()}  # noqa: SIM118
+    return {key: files.folder.tree.stamp(key) for key in files.paths()}

@@ -51,10 +51,10 @@ class MediaRange:
     only: str | None = None
     videos_only: bool = False
 
-    def keys(self) -> Iterator[str]:
+    def paths(self) -> Iterator[str]:
         tree = self.folder.tree
         if self.only is None:
-            keys = tree.keys(self.start, self.end)
+            keys = tree.paths(self.start, self.end)
             yield from (key for key in keys if not self.videos_only or kind_of(key) == "video")
         elif self.start <= self.only < self.end and disk.exists(tree.root / self.only):
             yield self.only
@@ -114,8 +114,8 @@ class MediaFolder:
                         "came or went meanwhile: run the command again"
                     )
                 mine = replace(mine, bounds=max(mine.bounds, theirs.bounds, key=len), witness=theirs.witness)
-            if mine.witness is None and (first := next(self.tree.keys(), None)):
-                mine = replace(mine, witness=(first, self._fingerprint(first)))
+            readable = ((key, digest) for key in self.tree.paths() if (digest := self._fingerprint(key)))
+            mine = replace(mine, witness=mine.witness or next(readable, None))
             if mine != theirs:
                 media_index.write(self._results, mine)
         finally:
@@ -139,10 +139,10 @@ class MediaFolder:
             return bounds
         if chunks:
             videos = MediaRange(self, only=chunks.only, videos_only=True)
-            bounds = bounds or _evenly(list(videos.keys()), chunks.number)
+            bounds = bounds or _evenly(list(videos.paths()), chunks.number)
         else:
             bounds = bounds or _as_written(self._results) or _as_written(self._given) or ("",)
-            bounds += tuple(_cuts(self.tree.keys(bounds[-1])))  # What sorts after all known files is new.
+            bounds += tuple(_cuts(self.tree.paths(bounds[-1])))  # What sorts after all known files is new.
         self._index, self._is_divided = replace(self._index, bounds=bounds), True
         return bounds
 

@@ -33,7 +33,7 @@ class MediaTree:
         """A worker's process keeps one tree, however many shards it is sent."""
         return _tree_of_worker, (self.root,)
 
-    def keys(self, start: str = "", end: str = END) -> Iterator[str]:
+    def paths(self, start: str = "", end: str = END) -> Iterator[str]:
         """From `start` up to `end`. Only the folders that can hold those are opened."""
         return self._walk("", start, end, above=())
 

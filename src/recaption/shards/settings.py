@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from recaption.shards import stored
+from recaption.shards.media_ref import MEDIA
 from recaption.shards.records import Goal
 
 _EXCERPT = 50
@@ -50,6 +51,8 @@ class Settings:
         return "; ".join(found)
 
     def _recipe_difference(self, new: "Settings") -> dict[str, tuple[object, ...]]:
+        if self.recipe != new.recipe and MEDIA in self.sources.values() and self.sources == new.sources:
+            return {"--prompt": tuple("the default" if each.built_in else "given" for each in (self, new))}
         if self.recipe != new.recipe:
             names = ("a --prompt" if each.recipe == "prompt" else each.recipe for each in (self, new))
             return {"--recipe": tuple(names)}

@@ -36,6 +36,8 @@ def choose_media(location: Location, options: Options, prompt: str | None) -> Fi
     if options.output_key == MEDIA:
         raise InputError(f"--output_key {MEDIA} stands for the picture or video itself: give another")
     location = replace(location, format=location.format or _format(location))
+    if location.info_path and location.format == MEDIA_FORMAT:
+        raise InputError("--info_path numbers tars, and cannot go with other pictures or videos")
     if not options.remote:
         require_vision_model(options.engine)
     fields = choose_fields(location, replace(options, caption_key=MEDIA), caption_recipe(prompt))
@@ -50,7 +52,7 @@ def plan_captions(fields: Fields, shards: Sequence[Shard], options: Options, fra
     rewriter = Rewriter(options.model, recipe=recipe, max_attempts=options.max_attempts)
     # All workers should refuse alike, or the first would fix settings that the videos cannot have.
     has_videos = partial(_has_videos, [fields.data.shards[:_TARS_SAMPLED], shards[:_TARS_SAMPLED]])
-    captioner = Captioner(rewriter, frames, has_videos, options.engine.threads)
+    captioner = Captioner(rewriter, frames, has_videos, options.engine)
     return plan_rows(shards, fields.history, settings, MediaRows(captioner), options)
 
 
@@ -126,7 +128,7 @@ def _format(location: Location) -> str:
 def _has_videos(groups: Sequence[Sequence[Shard]]) -> bool:
     """Judging by all the names in a folder, or by the first samples of some tars."""
     if files := groups[0][0].media:
-        keys = [files.only] if files.only else files.folder.tree.keys()
+        keys = [files.only] if files.only else files.folder.tree.paths()
         return any(kind_of(key) == "video" for key in keys)
     for tar in dict.fromkeys((shard.origin or shard).tar for group in groups for shard in group):
         assert tar
