@@ -205,7 +205,7 @@ class TestChangedSettings:
             monkeypatch.undo()
             assert folder.rewrite("--gpu_id", 0).code == 0
 
-        monkeypatch.setattr("recaption.worker.job.stored_tally", first_worker_wins_the_race)
+        monkeypatch.setattr("recaption.worker.finished.stored_tally", first_worker_wins_the_race)
         assert folder.rewrite("--gpu_id", 1, "--prompt", "Other").code == 2
         assert folder.column(name="b.json") == {}
 

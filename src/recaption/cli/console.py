@@ -44,22 +44,24 @@ def logging_to_stderr() -> Iterator[None]:
 class ProgressDisplay:
     """A bar on a terminal, and a plain line now and then in a log. Its clock starts at the first update."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_draw: bool = True) -> None:
+        self._may_draw = may_draw
         self._start: float | None = None
+        self._end: float | None = None
         self._next_line = LOG_EVERY_SECONDS
         self._bar: Progress | None = None
 
     @property
     def seconds(self) -> float:
-        return 0.0 if self._start is None else time.perf_counter() - self._start
+        return 0.0 if self._start is None else (self._end or time.perf_counter()) - self._start
 
     def update(self, finished: int, total: int) -> None:
         if self._start is None:
             self._start = time.perf_counter()
-            self._bar = _start_bar() if sys.stderr.isatty() else None
+            self._bar = _start_bar() if self._may_draw and sys.stderr.isatty() else None
         seconds = self.seconds
         text = f"{finished:,}/{total:,} rows"
-        if finished:
+        if finished and seconds:
             text += f", {rate(finished / seconds)}, {duration((total - finished) * seconds / finished)} left"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=finished, total=total, description=text)
@@ -68,6 +70,7 @@ class ProgressDisplay:
             logger.info("%s", text)
 
     def close(self) -> None:
+        self._end = time.perf_counter()
         if self._bar:
             self._bar.stop()
 

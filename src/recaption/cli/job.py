@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
-from recaption.cli import division, flags, job_text, remote_flags
+from recaption.cli import division, flags, job_text, launchers, remote_flags
 from recaption.cli.console import ProgressDisplay
 from recaption.engine.args import EngineArgs
 from recaption.errors import InputError
@@ -15,7 +15,7 @@ from recaption.shards.history import Mode
 from recaption.shards.listing import DataSet
 from recaption.shards.records import Span
 from recaption.shards.shard import Shard
-from recaption.worker.job import Job
+from recaption.worker.launch import torchrun
 from recaption.worker.launch.shares import share_of
 from recaption.worker.options import Options
 from recaption.worker.plan import Plan
@@ -50,11 +50,7 @@ def add_flags(parser: flags.Parser) -> None:
         "--start", "the first row to take, counted from 0 across shards", type=index, default=0, metavar="N"
     )
     parser.flag("--end", "the row to stop before", type=index, metavar="N")
-    help = "run N engines, each on its own cards or cores (default: 1, or as many as a Ray cluster has)"
-    parser.flag("--workers", help, type=count, metavar="N")
-    parser.flag("--executor", "where they run (default: local)", choices=("local", "ray"))
-    help = "the Ray cluster to join: HOST:PORT or auto (default: $RAY_ADDRESS, or else start one here)"
-    parser.flag("--ray-address", help, type=flags.name, metavar="ADDRESS")
+    launchers.add_flags(parser)
     parser.switch("--list", "print the numbering of the shards, and stop")
     parser.flag("--preview", "print N results and an estimate, and write nothing", type=count, metavar="N")
     remote_flags.add_flags(parser)
@@ -65,6 +61,7 @@ def options(args: argparse.Namespace, **own: Any) -> Options:
     """From the job flags. `own` are the other fields of Options."""
     if args.end is not None and args.end < args.start:
         raise InputError(f"--end {args.end} is before --start {args.start}")
+    launchers.check(args)
     return Options(
         dataclasses.replace(EngineArgs.from_cli_args(args), local_rank=division.division(args).local_rank),
         remote=remote_flags.remote_args(args),
@@ -91,10 +88,16 @@ def run(args: argparse.Namespace, stop: Stop, prepare: Callable[[argparse.Namesp
         if args.preview:
             job_text.print_preview(preview(plan, args.preview))
             return ExitCode.DONE
-    with closing(ProgressDisplay()) as progress:
-        job = Job(plan, stop, progress.update)
-        report = job.run()
-    work.finish(plan, report)
-    job_text.print_summary(plan, report, job.finished, progress.seconds)
-    job_text.print_advice(plan, report)
+    progress = ProgressDisplay(may_draw=mine.rank is None)  # A launcher's ranks share one terminal.
+    with launchers.launched(args, plan, stop, progress.update) as job:
+        with closing(progress):
+            report = job.run()
+        work.finish(plan, report)
+        if mine.rank and torchrun.has_store() and not (stop.requested or report.alarm):
+            with stop.interruptible():
+                if not (whole := torchrun.gather(mine.rank, report)):
+                    return ExitCode.DONE
+            report = whole
+        job_text.print_summary(plan, report, progress.seconds)
+        job_text.print_advice(plan, report)
     return report.exit_code(args.max_failed)

@@ -37,17 +37,19 @@ def print_preview(shown: Preview) -> None:
     print("A preview that fills the batch (--max-num-seqs) estimates best. Nothing was written.")
 
 
-def print_summary(plan: Plan, report: Report, finished: int, seconds: float) -> None:
-    tally, failed = report.tally, [shard.name for shard in report.failed_shards]
+def print_summary(plan: Plan, report: Report, seconds: float) -> None:
+    tally, finished = report.tally, report.finished
+    failed = list(dict.fromkeys(shard.name for shard in report.failed_shards))  # A split shard has several.
     if finished:
-        print(f"Finished {plural(finished, 'row')} in {duration(seconds)}, {rate(finished / seconds)}.")
+        speed = f" in {duration(seconds)}, {rate(finished / seconds)}" if seconds else ""
+        print(f"Finished {plural(finished, 'row')}{speed}.")
     rows = plan.options.rows
     within = (
         ""
         if rows == WHOLE
         else f" from row {rows.start:,}" + ("" if rows.end is None else f" up to {rows.end:,}")
     )
-    if counted := len(report.shards) - len(failed):
+    if counted := len({shard.name for shard in report.shards if not shard.error}):
         print(f"Field {plan.goal.field!r}{within}, {plural(counted, 'shard')}, {counts(tally)}.")
     if within and not (tally.rows or failed or report.unreached):
         print(f"There are no rows{within}.")
@@ -65,11 +67,13 @@ def print_advice(plan: Plan, report: Report) -> None:
         print("`recaption status --failures` lists the failed rows, and --retry-failed tries them again.")
     retry_only = plan.history.settings not in (None, plan.settings) and not mode.overwrite
     if report.alarm:
-        logger.error("giving up: %s", report.alarm)
+        logger.error("giving up: %s", report.alarm.why)
         print(
             "The job gave up. Check the source field, recipe and model with --preview, then run with "
             "--overwrite and better settings, or with --keep-going if this is as it should be."
         )
+    elif report.workers_crashed:
+        print("Every worker kept crashing, so work remains. Mend the cause, and run the same command again.")
     elif mode.recheck and tally.pending:
         print("--recheck redoes stored text only: the pending rows need a run without it.")
     elif retry_only and tally.pending:

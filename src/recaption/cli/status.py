@@ -14,6 +14,7 @@ from recaption.shards.listing import DataSet, Location, find_shards
 from recaption.worker.audit import Auditor, FieldStatus
 from recaption.worker.audit_check import Checker, CheckOptions
 from recaption.worker.audit_tars import TarAudit, audit_tars, tar_shards
+from recaption.worker.crashes import mark_set_aside
 from recaption.worker.report import Report
 from recaption.worker.status import FailedRow, failed_rows, survey, survey_untouched
 from recaption.worker.stop import Stop
@@ -90,6 +91,7 @@ def _survey(
         auditor = Auditor(history, checker, partial(_print_failure, history.field) if args.failures else None)
         with ticking(data.shards, doing, "shard", lambda: auditor.rows_read) as shards:
             report, audit = auditor.run(shards)
+    mark_set_aside(data.shards, history.goal, report)
     if args.failures:
         _log_failed_shards(report)
     return FieldStatus(history, report, audit)

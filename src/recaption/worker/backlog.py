@@ -1,14 +1,15 @@
 """The rows of one shard that need the model. They wait on disk, so that the shard need not stay open."""
 
 import marshal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from tempfile import SpooledTemporaryFile
 
 from recaption.rewrite.checks import Failure
 from recaption.shards import disk
 from recaption.shards.ledger import RowLedger
-from recaption.shards.records import Task
+from recaption.shards.records import Entry, Record, Summary, Tally, Task
 from recaption.shards.snapshot import Snapshot
 from recaption.worker.plan import Part, Plan
 
@@ -23,6 +24,7 @@ class Backlog:
         self._plan, self._state, self._takes_pending = plan, part.shard.state, takes_pending
         self._rechecks = {run.number for run in plan.history.runs if run.recheck}
         self._batch: list[tuple[object, ...]] = []
+        self._ended = Summary()  # The rows that need nothing more.
         self.count = 0
         self.needs_model = self.has_retries = False
         self.first_unreadable: tuple[str, Failure] | None = None
@@ -33,13 +35,26 @@ class Backlog:
                 for row in snapshot.rows():
                     if task := self._task(row):
                         self._add(task)
+                    else:
+                        self._ended.add(row.fresh)
             self._flush()
             guard.pop_all()
-        self.tally = snapshot.tally
+        self.unfinished = self.count
         self.is_shard_finished = not snapshot.whole.tally(plan.goal).pending
         footer = snapshot.manifest.footer if snapshot.manifest else None
         now = snapshot.content.stamp, part.shard.reading(plan.goal)
         self.is_recorded = not snapshot.journal_files and footer is not None and footer[:2] == now
+
+    @property
+    def tally(self) -> Tally:
+        """Of the part's rows, once the journal is folded in."""
+        tally = self._ended.tally(self._plan.goal)
+        return replace(tally, pending=tally.pending + self.unfinished)
+
+    def tick_off(self, entries: Sequence[Entry]) -> None:
+        self.unfinished -= len(entries)
+        for entry in entries:
+            self._ended.add(Record("", settings=entry.settings, reason=entry.reason))
 
     def __iter__(self) -> Iterator[Task]:
         self._spool.seek(0)

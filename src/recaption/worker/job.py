@@ -1,30 +1,31 @@
 """The worker's loop: keep the model's queue full from shard after shard, and journal what comes back."""
 
 import logging
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from recaption.shards import mirror
-from recaption.shards.errors import LockedError, ShardError
+from recaption.errors import InputError, UnavailableError
+from recaption.shards.errors import LockedError, ShardError, WriteError
 from recaption.shards.history import Run
-from recaption.shards.reading import stored_tally
-from recaption.shards.records import WHOLE, Entry, Task
+from recaption.shards.records import WHOLE, Entry, Tally, Task
 from recaption.shards.writer import ShardWriter
+from recaption.worker import finished
+from recaption.worker.agenda import Agenda
 from recaption.worker.backlog import Backlog
+from recaption.worker.feed import Feed, OwnParts
 from recaption.worker.plan import Part, Plan
 from recaption.worker.report import Report, ShardReport
 from recaption.worker.results import Results
 from recaption.worker.stop import Stop, Stopped
-from recaption.worker.waiting import Waiting
 
 logger = logging.getLogger("recaption")
 
 MAX_OPEN_SHARDS = 100  # Each holds a lock, a journal and a thread.
 
 OnProgress = Callable[[int, int], None]
-"""Takes the rows finished by this worker, and an estimate of all that it has to do."""
+"""Takes the rows finished so far, and an estimate of all that there are to do."""
 
 
 @dataclass(eq=False)
@@ -33,7 +34,6 @@ class _OpenShard:
     writer: ShardWriter
     run: Run
     backlog: Backlog
-    unfinished: int
 
 
 @dataclass(eq=False, slots=True)
@@ -46,25 +46,27 @@ class _Row:
 
 
 class Job:
-    """Never waits for a lock while it holds one, so workers cannot deadlock."""
+    """One worker, under any launcher. It never waits for a lock while it holds one, so none can deadlock."""
 
     def __init__(
-        self, plan: Plan, stop: Stop, on_progress: OnProgress = lambda finished, total: None
+        self,
+        plan: Plan,
+        stop: Stop,
+        on_progress: OnProgress = lambda finished, total: None,
+        feed: Feed | None = None,
     ) -> None:
         self._plan, self._mode, self._worker = plan, plan.options.mode, plan.worker
-        self._stop, self._on_progress = stop, on_progress
+        self._stop, self._on_progress, self._feed = stop, on_progress, feed or OwnParts(plan.parts)
         self._retry_only = plan.history.admit(plan.settings, self._mode)
         self._run: Run | None = None
-        self._unopened = deque(plan.parts)
-        self._waiting = Waiting(plan.goal.field, stop)  # These get another turn once our own are closed.
-        self._uncommitted: set[Part] = set()  # Ranges that are finished, and only wait for their shard.
+        self._agenda = Agenda(plan, self._feed, stop)
+        self._uncommitted: dict[Part, Tally] = {}  # Closed. Ranges may still be waiting for their shard.
         self._open: list[_OpenShard] = []
+        self._exposed: list[Part] = []
         self._unsubmitted: Iterator[_Row] | None = None
-        self._tasks_found = self._shards_with_tasks = 0
+        self._is_loaded = False
+        self._tasks_found = self._shards_with_tasks = self._finished = self._escaped = 0
         self._results = Results(plan)
-        self._counted: dict[Part, ShardReport] = {}
-        self._report = Report()
-        self.finished = 0
 
     def run(self) -> Report:
         try:
@@ -72,61 +74,48 @@ class Job:
         except Stopped:
             logger.info("stopping: saving the finished rows")
             self._save()
+        except (InputError, UnavailableError) as error:  # The model is gone or refuses us.
+            if not isinstance(error, WriteError):
+                self._save()
+            raise
         finally:
             with closing(self._worker), ExitStack() as owned:
                 for shard in self._open:
                     owned.enter_context(shard.writer)
                     shard.backlog.close()
-        report = self._report
-        report.shards = [each for part, each in self._counted.items() if each.error or not part.is_empty]
-        report.unreached, report.alarm = len(self._plan.parts) - len(self._counted), self._results.alarm
-        return report
+        report = Report.of(self._plan.parts, self._agenda.counted)
+        return replace(report, finished=self._finished, escaped=self._escaped, alarm=self._results.alarm)
 
     def _work(self) -> None:
-        while self._unopened or self._open or self._waiting.held:
+        while not self._results.alarm:
             self._stop.check()
-            if self._unsubmitted and self._worker.has_room:
+            has_room = self._worker.has_room
+            may_open = has_room and len(self._open) < MAX_OPEN_SHARDS
+            if alarm := self._feed.alarm:
+                self._results.alarm = alarm
+            elif self._unsubmitted and has_room:
                 if row := next(self._unsubmitted, None):
                     self._worker.submit(row, row.shard.part.shard, row.task)
                 else:
                     self._unsubmitted = None
-            elif self._unopened and self._worker.has_room and len(self._open) < MAX_OPEN_SHARDS:
-                self._visit(self._unopened.popleft())
+            elif may_open and (part := self._agenda.next(is_idle=not self._open)):
+                self._visit(part)
             elif self._open:
                 self._collect()
-            elif not self._wait_for_locks():
-                break
-            if self._results.alarm:
-                self._halt()
+            elif not self._agenda.wait():
+                finished.update_history(self._plan, self._agenda.counted.values())
                 return
-        self._update_history()
-
-    def _update_history(self) -> None:
-        """What `_join_run` would have stored, had a row needed the model."""
-        history, counted = self._plan.history, self._counted.values()
-        if self._retry_only or all(each.error for each in counted):
-            return
-        if history.settings != self._plan.settings or self._plan.layout.format not in history.layouts:
-            self._join_run()
-        elif (
-            history.overwriting and not self._mode.overwrite and any(each.tally.outdated for each in counted)
-        ):
-            history.end_overwriting()
+        self._halt()
 
     def _visit(self, part: Part) -> None:
-        shard, goal = part.shard, self._plan.goal
         with self._guarding(part):
-            if part.is_empty:
-                if not mirror.is_current(shard, shard.view(goal)):
-                    with ShardWriter(shard, goal, part.span) as writer:
-                        writer.open()
-                self._count(part, ShardReport(shard.name))
-                return
-            tally = stored_tally(shard, goal, part.span)
-            has_work = tally is None or tally.pending or (tally.failed and self._mode.retry_failed)
-            if tally and not (has_work or self._mode.recheck) and shard.backup.is_at_rest():
-                self._count(part, ShardReport(shard.name, tally))
-            else:
+            if report := finished.skip(self._plan, part):
+                self._agenda.settle(part, report)
+            elif part.is_empty:
+                with ShardWriter(part.shard, self._plan.goal, part.span) as writer:
+                    writer.open()
+                self._agenda.settle(part, ShardReport(part.shard.name))
+            elif self._agenda.may_open(part):
                 self._take(part)
 
     def _take(self, part: Part) -> None:
@@ -137,8 +126,9 @@ class Job:
 
         with ExitStack() as owned:
             writer = owned.enter_context(ShardWriter(part.shard, self._plan.goal, part.span))
+            self._expose(part)
             if part in self._uncommitted:
-                self._commit(part, writer)
+                self._commit(part, writer, self._uncommitted[part])
                 return
             writer.open()
             backlog, was_broken = writer.read_and_repair(read)
@@ -148,15 +138,18 @@ class Job:
             if not backlog.count:
                 is_tidy = not backlog.is_shard_finished or part.shard.backup.is_at_rest()
                 if backlog.is_recorded and is_tidy and not was_broken:
-                    self._count(part, ShardReport(part.shard.name, backlog.tally))
+                    self._agenda.settle(part, ShardReport(part.shard.name, backlog.tally))
                 else:
-                    self._commit(part, writer)
+                    self._commit(part, writer, backlog.tally)
                 return
             # The model first: if it cannot load, no settings are fixed and no backup is left behind.
-            if backlog.needs_model:
+            if backlog.needs_model and not self._is_loaded:
+                self._expose()
                 with self._stop.interruptible():
                     self._worker.load()
-            opened = _OpenShard(part, writer, self._join_run(), backlog, backlog.count)
+                self._is_loaded = True
+            self._run = self._run or finished.join_run(self._plan)
+            opened = _OpenShard(part, writer, self._run, backlog)
             if part.span == WHOLE:
                 writer.back_up(opened.run.number)
             writer.share()
@@ -169,11 +162,6 @@ class Job:
         self._shards_with_tasks += 1
         self._show_progress()
 
-    def _join_run(self) -> Run:
-        plan, model_name = self._plan, str(self._plan.options.engine.model)
-        self._run = self._run or plan.history.join(plan.settings, plan.layout, model_name, self._mode)
-        return self._run
-
     def _collect(self) -> None:
         with self._stop.interruptible():
             results = self._worker.poll()
@@ -182,36 +170,43 @@ class Job:
             row: _Row = result.key
             entries[row.shard].append(self._results.entry(row.shard.part, row.shard.run, row.task, result))
             self._results.watch(row.number, row.shard.part, row.task, result)
-        for shard, finished in entries.items():
-            shard.writer.record(finished)
-            shard.unfinished -= len(finished)
-        self.finished += len(results)
-        for shard in entries:
-            if not shard.unfinished:
-                self._close(shard)
+        for shard, ended in entries.items():
+            shard.writer.record(ended)
+            shard.backlog.tick_off(ended)
+        self._finished += len(results)
+        self._agenda.note_rows(len(results))
         self._show_progress()
+        for shard in entries:
+            if not shard.backlog.unfinished:
+                self._close(shard)
 
     def _close(self, shard: _OpenShard) -> None:
         self._open.remove(shard)
-        self._uncommitted.add(shard.part)
+        self._uncommitted[shard.part] = shard.backlog.tally
         with shard.writer, self._guarding(shard.part):
             shard.writer.sync()
-            self._commit(shard.part, shard.writer)
+            self._commit(shard.part, shard.writer, shard.backlog.tally)
 
-    def _commit(self, part: Part, writer: ShardWriter) -> None:
+    def _commit(self, part: Part, writer: ShardWriter, tally: Tally) -> None:
         """Raises LockedError if another range's worker has the shard just now."""
         if part.span != WHOLE or part not in self._uncommitted:
             writer.back_up(self._run.number if self._run and part in self._uncommitted else None)
         edit = self._results.withdrawal(self._run) if self._run else None
+        # A commit writes the whole file, so only the last of its pieces makes one. Each decides this while
+        # it holds the shard, and gives up its range before the shard: no two can leave it to each other.
+        if part.is_piece and not edit and (writer.busy_journals() or finished.is_merged(self._plan, part)):
+            self._agenda.settle(part, ShardReport(part.shard.name, tally))
+            return
         try:
             tally, written = writer.commit(edit, keep_backup=self._plan.options.keep_backup)
         except LockedError as error:  # Not waited for: every try adds to the undo file.
             logger.warning("%s: %s; our captions wait in its journal", part.shard.name, error)
+            self._agenda.settle(part, None)
             return
         for note in written.notes:
             logger.warning("%s: %s", part.shard.name, note)
-        self._report.escaped += written.escaped
-        self._count(part, ShardReport(part.shard.name, tally))
+        self._escaped += written.escaped
+        self._agenda.settle(part, ShardReport(part.shard.name, tally))
 
     def _save(self) -> None:
         for shard in self._open:  # All journals first, in case there is no time to fold them.
@@ -222,18 +217,14 @@ class Job:
                 shard.backlog.close()
                 self._close(shard)
                 if self._mode.recheck:  # Its counts do not show that it was cut short.
-                    self._counted.pop(shard.part, None)
+                    self._agenda.settle(shard.part, None)
 
     def _halt(self) -> None:
         """Save, and take back a repeated caption, also from the shards that were closed before the alarm."""
-        closed = set(self._uncommitted)
+        closed = [part for part in self._results.parts_with_repeats() if part in self._uncommitted]
         self._save()
-        self._unopened = deque(part for part in self._results.parts_with_repeats() if part in closed)
-        self._waiting.held = {
-            part: why for part, why in self._waiting.held.items() if part in self._uncommitted
-        }
-        while self._unopened or self._wait_for_locks():
-            with self._guarding(part := self._unopened.popleft()):
+        for part in self._agenda.wind_up(closed, keep=self._uncommitted):
+            with self._guarding(part):
                 self._take(part)
 
     @contextmanager
@@ -242,21 +233,17 @@ class Job:
         try:
             yield
         except LockedError as error:
-            self._waiting.held[part] = str(error)
+            self._agenda.postpone(part, str(error))
         except ShardError as error:
             logger.error("%s: %s", part.shard.name, error)
-            self._count(part, ShardReport(part.shard.name, error=str(error)))
+            self._agenda.settle(part, ShardReport(part.shard.name, error=str(error)))
+        self._expose()
 
-    def _count(self, part: Part, report: ShardReport) -> None:
-        self._counted[part] = report
-        self._waiting.note_progress()
-
-    def _wait_for_locks(self) -> bool:
-        """Say False if there is nothing more to wait for."""
-        self._unopened += self._waiting.next_turn()
-        return bool(self._unopened)
+    def _expose(self, *more: Part) -> None:
+        if (parts := [*(shard.part for shard in self._open), *more]) != self._exposed:
+            self._exposed = parts
+            self._feed.expose(parts)
 
     def _show_progress(self) -> None:
-        shards_ahead = len(self._unopened) + len(self._waiting.held)
-        ahead = shards_ahead * self._tasks_found // self._shards_with_tasks
-        self._on_progress(self.finished, self._tasks_found + ahead)
+        ahead = self._agenda.ahead * self._tasks_found // self._shards_with_tasks
+        self._on_progress(self._finished, self._tasks_found + ahead)

@@ -1,9 +1,14 @@
 """Where a field stands, shard by shard, and the exit code that says so."""
 
 import enum
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from recaption.shards.records import Tally
+
+if TYPE_CHECKING:
+    from recaption.worker.plan import Part
 
 
 class ExitCode(enum.IntEnum):
@@ -22,12 +27,34 @@ class ShardReport:
     broken: bool = False  # Its rows were counted in its backup, from which a run will restore it.
 
 
+class Alarm(NamedTuple):
+    why: str
+    repeated: str | None  # The caption that many rows got, if that is why.
+
+
 @dataclass
 class Report:
     shards: list[ShardReport] = field(default_factory=list)
     unreached: int = 0  # Shards left uncounted by a stop, or because others held them.
     escaped: int = 0  # New captions that a spreadsheet would have taken for a formula.
-    alarm: str | None = None  # Why the job gave up.
+    alarm: Alarm | None = None  # If the job gave up.
+    finished: int = 0  # Rows that ended in this run.
+    workers_crashed: bool = False  # So often that none is left.
+
+    @classmethod
+    def of(cls, parts: Collection["Part"], counted: Mapping["Part", ShardReport]) -> "Report":
+        shards = [each for part, each in counted.items() if each.error or not part.is_empty]
+        return cls(shards, unreached=max(0, len(parts) - len(counted)))
+
+    def __add__(self, other: "Report") -> "Report":
+        return Report(
+            self.shards + other.shards,
+            self.unreached + other.unreached,
+            self.escaped + other.escaped,
+            self.alarm or other.alarm,
+            self.finished + other.finished,
+            self.workers_crashed or other.workers_crashed,
+        )
 
     @property
     def tally(self) -> Tally:
@@ -40,12 +67,15 @@ class Report:
     @property
     def work_remains(self) -> bool:
         """Journalled rows are done, but whoever reads the shards next would miss them."""
-        unfinished = (shard.tally.pending or shard.tally.journalled or shard.broken for shard in self.shards)
+        usable = (shard for shard in self.shards if not shard.error)
+        unfinished = (shard.tally.pending or shard.tally.journalled or shard.broken for shard in usable)
         return bool(self.unreached or any(unfinished))
 
     def exit_code(self, max_failed: float) -> ExitCode:
         if self.alarm:  # Running it again would only fail more rows.
             return ExitCode.FAILED
+        if self.workers_crashed:
+            return ExitCode.FAULT
         if self.work_remains:
             return ExitCode.WORK_REMAINS
         tally = self.tally

@@ -10,6 +10,7 @@ from recaption.shards.history import Run
 from recaption.shards.ledger import RowLedger
 from recaption.shards.records import Entry, Task, value_hash
 from recaption.worker.plan import Part, Plan
+from recaption.worker.report import Alarm
 
 logger = logging.getLogger("recaption")
 
@@ -26,8 +27,11 @@ class Results:
         self._unwatched: dict[int, tuple[Task, Result]] = {}
         self._watched = 0
         self._reasons_shown: set[str] = set()
-        self._repeated: str | None = None
-        self.alarm: str | None = None  # Why the job should stop.
+        self.alarm: Alarm | None = None  # If the job should stop.
+
+    @property
+    def _repeated(self) -> str | None:
+        return self.alarm.repeated if self.alarm else None
 
     def entry(self, part: Part, run: Run, task: Task, result: Result) -> Entry:
         goal, detail = self._plan.goal, result.detail
@@ -61,7 +65,7 @@ class Results:
             task, result = self._unwatched.pop(self._watched)
             self._watched += 1
             if not (self.alarm or task.attempts) and (alarm := self._watchdog.observe(task.source, result)):
-                self.alarm, self._repeated = alarm, result.text
+                self.alarm = Alarm(alarm, result.text)
 
     def show_first(self, part: Part, key: str, reason: str, detail: str) -> None:
         if reason not in self._reasons_shown:

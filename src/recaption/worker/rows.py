@@ -10,7 +10,10 @@ from recaption.shards.shard import Shard
 
 
 class RowWorker(Protocol):
-    """Until `load` it must be light and picklable: every process of a job gets a copy."""
+    """Until `load` it must be light and picklable: every process of a job gets a copy.
+
+    It must keep the plan's own `options.engine`, in which that process then sets its card and threads.
+    """
 
     @property
     def checked(self) -> bool:

@@ -1,0 +1,62 @@
+"""Where a job's engines run: in this process, in processes of their own, or on Ray."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from recaption.cli import flags
+from recaption.errors import InputError
+from recaption.worker.feed import OwnParts
+from recaption.worker.job import Job, OnProgress
+from recaption.worker.launch.coordinator import Coordinator
+from recaption.worker.launch.crew import Crew, LocalCrew
+from recaption.worker.plan import Plan
+from recaption.worker.recorder import Recorder
+from recaption.worker.stop import Stop
+
+MAX_WORKERS = 10_000
+
+
+def add_flags(parser: flags.Parser) -> None:
+    help = "run N engines, each on its own cards or cores (default: 1, or as many as Ray has room for)"
+    parser.flag("--workers", help, type=flags.at_least(1), metavar="N")
+    parser.flag("--executor", "where they run (default: local)", choices=("local", "ray"))
+    help = "the Ray cluster to join: HOST:PORT or auto (default: $RAY_ADDRESS, or else start one here)"
+    parser.flag("--ray-address", help, type=flags.name, metavar="ADDRESS")
+
+
+def check(args: argparse.Namespace) -> None:
+    if args.ray_address and args.executor == "local":
+        raise InputError("--ray-address cannot go with --executor local")
+    if (args.workers or 1) > MAX_WORKERS:
+        raise InputError(f"--workers {args.workers} is past the limit of {MAX_WORKERS:,}")
+    if args.openai_urls or not (_uses_ray(args) or (args.workers or 1) > 1):
+        return
+    if args.gpu_id is not None or args.device.startswith("cuda:"):
+        flag = "--gpu_id" if args.gpu_id is not None else f"--device {args.device}"
+        launcher = "--executor ray" if _uses_ray(args) else "--workers"
+        raise InputError(f"{flag} names one card, and {launcher} gives each worker its own: leave one out")
+
+
+@contextmanager
+def launched(
+    args: argparse.Namespace, plan: Plan, stop: Stop, on_progress: OnProgress
+) -> Iterator[Job | Coordinator]:
+    crew: Crew
+    if _uses_ray(args):
+        from recaption.worker.launch.ray_crew import RayCrew  # Slow to import.
+
+        crew = RayCrew(plan, args.workers, args.ray_address or os.environ.get("RAY_ADDRESS"))
+    elif (args.workers or 1) > 1:
+        crew = LocalCrew(plan.options, args.workers)
+    else:
+        with Recorder(plan) as recorder:
+            yield Job(plan, stop, on_progress, OwnParts(plan.parts, recorder.note))
+        return
+    with closing(crew):
+        yield Coordinator(plan, stop, on_progress, crew)
+
+
+def _uses_ray(args: argparse.Namespace) -> bool:
+    return args.executor == "ray" or args.ray_address is not None

@@ -1,0 +1,65 @@
+"""Starting or joining Ray, so that it reports to nobody and leaves our signals and command line alone."""
+
+import importlib
+import logging
+import os
+import secrets
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from recaption.errors import InputError, UnavailableError
+from recaption.worker.stop import SIGNALS, Stopped
+
+PRIVATE_CLUSTER = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on the loopback address.
+}
+"""Ray reads these when it is imported."""
+
+_ENTRYPOINT = "ray._private.utils.get_entrypoint_name"
+_OBJECT_STORE_BYTES = 128 << 20  # No caption passes through it. By default it takes 30% of the memory.
+
+
+def connect(address: str | None, cpus: int) -> Any:
+    """Return the `ray` module. Without an address, start a cluster of this machine alone, with `cpus`."""
+    if not address:
+        os.environ.update(PRIVATE_CLUSTER)
+        if "RAY_AUTH_MODE" not in os.environ:  # Or the machine's other users could run code in it.
+            os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    try:
+        ray: Any = importlib.import_module("ray")
+    except ImportError as error:
+        raise InputError("--executor ray needs Ray: pip install 'recaption[ray]'") from error
+    own = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
+    handlers = {number: signal.getsignal(number) for number in SIGNALS}
+    try:
+        # Ray would store our command line, which may hold API keys.
+        with without_dashboard(), mock.patch(_ENTRYPOINT, return_value="recaption"):
+            ray.init(address or "local", logging_level=logging.ERROR, **({} if address else own))
+    except SystemExit:  # From the SIGTERM handler that Ray has just set.
+        raise Stopped from None
+    except ValueError as error:
+        raise InputError(f"Ray refuses {address or 'to start'}: {_first_line(error)}") from error
+    except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+        doing = f"join Ray at {address}" if address else "start Ray"
+        raise UnavailableError(f"cannot {doing}: {_first_line(error)}") from error
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return ray
+
+
+@contextmanager
+def without_dashboard() -> Iterator[None]:
+    """With the dashboard and usage statistics both off, a head node still starts the dashboard's process,
+    which asks the metadata addresses of three clouds where it is. Ray has no switch for that.
+    """
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        yield
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,127 @@
+"""Real Ray and real torchrun."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from recaption import EngineArgs
+from recaption.rewrite.remote_args import RemoteArgs
+from recaption.worker.launch.ray_crew import demand
+from recaption.worker.launch.ray_session import PRIVATE_CLUSTER
+from recaption.worker.options import Options
+from tests.data_sets import visible
+from tests.fakes import run_command
+from tests.worker.launch.rig import finish, is_gone, kill_tree, wait_until
+
+CARDS, CORES = [{"CPU": 4}, {"CPU": 64, "GPU": 8}, {"CPU": 32, "GPU": 3}], [{}, {"CPU": 8}, {"CPU": 16}]
+TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=3", "--local-addr=127.0.0.1")
+TORCHRUN += ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+
+
+@pytest.mark.parametrize(
+    ("engine", "size", "nodes", "expected"),
+    [
+        ({}, None, CARDS, (11, 1, 1)),
+        ({"tensor_parallel_size": 2}, None, CARDS, (5, 2, 2)),
+        ({"device": "cpu"}, None, CARDS, (25, 4, 0)),
+        ({"device": "cuda"}, 16, CORES, (16, 1, 1)),
+        ({}, None, CORES, (3, 8, 0)),
+        ({}, 5, CORES, (5, 4, 0)),
+        ({}, 99, CORES, (99, 1, 0)),
+        ({"threads": 3}, None, CORES, (7, 3, 0)),
+    ],
+)
+def test_what_is_asked_of_ray(engine, size, nodes, expected):
+    assert demand(Options(EngineArgs("m", **engine)), size, nodes) == expected
+
+
+def test_remote_servers_take_no_card():
+    remote = RemoteArgs("m", ["http://127.0.0.1:1/v1"])
+    assert demand(Options(EngineArgs("m"), remote=remote), None, CARDS) == (3, 1, 0)
+
+
+@pytest.fixture
+def ray_folder(site):
+    pytest.importorskip("ray")
+    folder = Path(tempfile.mkdtemp(prefix="ray"))  # Short, for the sockets in it.
+    site.env |= {"RAY_TMPDIR": str(folder), "HOME": str(folder), "RAY_ADDRESS": ""}
+    yield folder
+    site.close()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def alone(site):
+    """What one worker makes of the data."""
+    copy = shutil.copytree(site.path, site.path.with_name("copy"))
+    run_command(*site.rewrite_args("--data_path", copy))
+    return visible(copy)
+
+
+@pytest.mark.slow
+def test_a_dead_nodes_shard_is_resumed_on_the_other(site, ray_folder):
+    site.fill(6, 20, {(0, 10): "HANG"})
+    expected = alone(site)
+    (site.log / "together").write_text("2")
+    site.env |= PRIVATE_CLUSTER | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+    cluster = json.loads(
+        site.spawn(sys.executable, "-m", "tests.worker.launch.ray_cluster").stdout.readline()
+    )
+    job = site.start("--ray-address", cluster["address"])
+    worker = psutil.Process(site.hanging())
+    [node] = {parent.pid for parent in worker.parents()} & set(cluster["raylets"])
+    worker.suspend()  # So that it saves nothing.
+    kill_tree(node)
+    code, out, err = finish(job)
+    assert (code, visible(site.path), site.doubled) == (0, expected, []), err
+    assert "120 rows: 120 done" in out
+    assert ("was lost" in err, "alone" in err) == (True, False)
+
+
+@pytest.mark.slow
+def test_a_ray_of_our_own_is_private_stops_on_a_signal_and_leaves_nothing(site, ray_folder):
+    site.fill(4, 8, {(1, 4): "HANG"})
+    job = site.start("--executor", "ray", "--workers", 2)
+    site.hanging()
+    family = psutil.Process(job.pid).children(recursive=True)
+    assert not any("dashboard.py" in " ".join(each.cmdline()) for each in family if not is_gone(each.pid))
+    peers = {
+        c.raddr.ip for each in family if not is_gone(each.pid) for c in each.net_connections() if c.raddr
+    }
+    assert peers <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    job.terminate()
+    assert (finish(job)[0], len(site.column(name="1.json"))) == (75, 4)
+    wait_until(lambda: all(is_gone(each.pid) for each in family))
+    assert (site.run("--executor", "ray")[0], site.unfinished(), site.doubled) == (0, [], [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 7])
+def test_torchrun_with_a_rank_killed_gives_what_one_worker_gives(site, shards):
+    site.fill(shards, 20, {(0, 4): "HANG"})
+    expected = alone(site)
+    job = site.start(launcher=(*TORCHRUN, "--max-restarts=1"))
+    os.kill(site.hanging(), signal.SIGKILL)
+    code, out, err = finish(job)
+    assert (code, visible(site.path), site.doubled) == (0, expected, []), err
+    assert f"{20 * shards} rows: {20 * shards} done" in out
+    assert {load["card"] for load in site.loads} <= {0, 1, 2}
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_failed_row_does_not_stop_the_other_ranks(site):
+    site.fill(3, 6, {(1, 0): "MUTE", (2, 2): "HANG"})
+    job = site.start(launcher=TORCHRUN)
+    site.hanging()
+    wait_until(lambda: site.column(name="0.json") and site.column(name="1.json"))
+    (site.log / "go").touch()
+    _, out, err = finish(job)
+    assert (site.counts(), out.count("Field")) == ((17, 1, 0), 1)
+    assert "3 shards, 18 rows: 17 done, 1 failed" in out
+    assert "exitcode: 3" in err
