@@ -33,7 +33,10 @@ def pin(plan: Plan, data: DataSet, *, is_folder: bool, takes_recipe: bool) -> Pi
     flags = {"--format": data.layout.format, "--output_key": plan.goal.field}
     flags |= {"--model": options.remote.model} if options.remote else _model_flags(options.engine)
     if tokenizer := settings.options.get("caption_tokenizer"):
-        files.locate(tokenizer, weights=False)
+        try:
+            files.locate(tokenizer, weights=False)
+        except InputError as error:
+            raise InputError(f"caption_tokenizer: {error}") from error
 
     names, copies = [shard.name for shard in data.shards], {}
     if is_folder and data.layout.format != "txt":  # A folder of caption files is one shard.
