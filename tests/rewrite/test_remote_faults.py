@@ -1,18 +1,21 @@
 """Servers that are slow, busy, down, back again, or not the right ones."""
 
+import asyncio
 import email.utils
 import itertools
 import random
+import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import pytest
 
 from recaption import Rewriter
 from recaption.errors import InputError, UnavailableError
 from recaption.rewrite import RemoteArgs
-from recaption.rewrite.remote.faults import Redactor, judge
+from recaption.rewrite.remote.client import Client
+from recaption.rewrite.remote.faults import Redactor, Setback, judge
 from tests.fake_server import DROP, HANG, MODEL, Reply, error
 from tests.fakes import rewritten
 
@@ -151,6 +154,15 @@ def test_a_request_that_alone_keeps_failing_fails_alone(serve, reply, tries):
 def test_a_request_that_alone_hangs_fails_alone(serve):
     server = serve(lambda seen: HANG if "Boat 1 " in seen.text else None)
     assert texts(rewriter_on(server, request_timeout=0.3), CAPTIONS[:2]) == {0: EXPECTED[0], 1: "error"}
+
+
+def test_an_upload_that_nobody_takes_times_out():
+    async def upload(port):
+        async with aclosing(Client(f"http://127.0.0.1:{port}/v1", "key", 0.2, Redactor([]))) as client:
+            await client.post("/completions", {"prompt": "a" * 20_000_000})
+
+    with socket.create_server(("127.0.0.1", 0)) as deaf, pytest.raises(Setback, match="sent nothing for"):
+        asyncio.run(upload(deaf.getsockname()[1]))
 
 
 def test_a_request_that_crashes_the_server_fails_none_of_its_neighbours(serve):

@@ -1,8 +1,10 @@
 """HTTP to one server. Every failure leaves here as one of `faults`, or as InputError."""
 
+import asyncio
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
 import aiohttp
@@ -12,71 +14,73 @@ import openai
 from recaption import __version__
 from recaption.errors import InputError
 from recaption.rewrite.remote.faults import DROPPED, TIMED_OUT, Redactor, Setback, judge
+from recaption.rewrite.remote.wire import dig
+from recaption.rewrite.remote_args import NO_KEY
 
 CONNECT_SECONDS, LISTING_SECONDS = 10.0, 30.0
 _KEEP_ALIVE_SECONDS = 3.0  # Uvicorn and llama.cpp close after 5, which would race with our next request.
-_FRAMING = (b"host", b"content-length")
 
 
 class Client:
-    """Sends and takes plain JSON: building `openai`'s typed objects would cost more than all the rest."""
+    """`openai`'s transport and stream reader, with plain JSON in requests that are built here.
+
+    Its own way to build one doubles the CPU time, and adds what OPENAI_ORG_ID, OPENAI_CUSTOM_HEADERS and
+    the like hold for another host.
+    """
 
     def __init__(self, url: str, key: str, timeout: float, redact: Redactor) -> None:
         self.url, self.redact, self._timeout = url, redact, timeout
+        self._address = functools.cache(lambda route: httpx2.URL(url + route))
         self._headers = [
             (b"authorization", f"Bearer {key}".encode()),
             (b"content-type", b"application/json"),
             (b"user-agent", f"recaption/{__version__}".encode()),
         ]
-        # The default transport takes twice the CPU time. No proxy or redirect takes a key elsewhere.
-        http = openai.DefaultAioHttpClient(
-            trust_env=False,
+        self._http = openai.DefaultAioHttpClient(
+            trust_env=False,  # Neither a proxy nor a redirect takes a key elsewhere.
+            follow_redirects=False,
             # Loading the certificates is slow, and plain HTTP needs none.
             verify=httpx2.create_ssl_context() if url.lower().startswith("https") else False,
-            follow_redirects=False,
             limits=httpx2.Limits(max_connections=0, keepalive_expiry=_KEEP_ALIVE_SECONDS),  # 0 is no limit.
-            event_hooks={"request": [self._set_headers]},
         )
-        limit = httpx2.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
-        self._api = openai.AsyncOpenAI(
-            base_url=url, api_key=key, timeout=limit, max_retries=0, http_client=http
-        )
+        self._api = openai.AsyncOpenAI(base_url=url, api_key=NO_KEY, http_client=self._http)
 
     async def get(self, route: str) -> Any:
-        seconds = min(self._timeout, LISTING_SECONDS)
-        with self._translating(seconds):
-            limit = httpx2.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
-            return json.loads(
-                await self._api.get(self.url + route, cast_to=bytes, options={"timeout": limit})
-            )
+        with self._translating(seconds := min(self._timeout, LISTING_SECONDS)):
+            return json.loads((await self._send(route, None, seconds)).content)
 
     async def post(self, route: str, body: Mapping[str, object]) -> Any:
-        content = json.dumps(body).encode()
         with self._translating(self._timeout):
-            answer = json.loads(await self._api.post(self.url + route, cast_to=bytes, content=content))
-        return self._unless_error(answer)
+            return self._unless_error(json.loads((await self._send(route, body, self._timeout)).content))
 
     async def stream(self, route: str, body: Mapping[str, object], on_event: Callable[[Any], None]) -> None:
-        content = json.dumps({**body, "stream": True}).encode()
         with self._translating(self._timeout):
-            events = await self._api.post(
-                self.url + route,
-                cast_to=object,
-                content=content,
-                stream=True,
-                stream_cls=openai.AsyncStream[object],
-            )
-            async with events:
+            response = await self._send(route, {**body, "stream": True}, self._timeout, stream=True)
+            async with openai.AsyncStream(cast_to=object, response=response, client=self._api) as events:
                 async for event in events:
                     on_event(self._unless_error(event))
 
-    async def close(self) -> None:
-        await self._api.close()
+    async def aclose(self) -> None:
+        await self._http.aclose()
 
-    async def _set_headers(self, request: httpx2.Request) -> None:
-        """Drop what `openai` takes from OPENAI_ORG_ID, OPENAI_CUSTOM_HEADERS and so on for another host."""
-        framing = [(name, value) for name, value in request.headers.raw if name.lower() in _FRAMING]
-        request.headers = httpx2.Headers(framing + self._headers)
+    async def _send(
+        self, route: str, body: Mapping[str, object] | None, seconds: float, stream: bool = False
+    ) -> httpx2.Response:
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        limits = {"timeout": {"connect": min(seconds, CONNECT_SECONDS), "read": seconds}}
+        request = httpx2.Request(
+            method, self._address(route), headers=self._headers, content=content, extensions=limits
+        )
+        async with asyncio.timeout(seconds):  # The read limit would not end an upload that nobody takes.
+            response = await self._http.send(request, stream=stream)
+        if response.is_success:
+            return response
+        async with aclosing(response):
+            said: Any = (await response.aread()).decode(errors="replace")
+        with suppress(ValueError, RecursionError):
+            said = json.loads(said)
+        retry_after = response.headers.get("retry-after")
+        raise judge(self.url, response.status_code, dig(said, "error") or said, retry_after, self.redact)
 
     def _unless_error(self, answer: Any) -> Any:
         if isinstance(answer, dict) and (answer.get("error") or answer.get("object") == "error"):
@@ -95,9 +99,6 @@ class Client:
         """The causes are cut off, since they hold the request and so its key."""
         try:
             yield
-        except openai.APIStatusError as error:
-            retry_after = error.response.headers.get("retry-after")
-            raise judge(self.url, error.status_code, error.body, retry_after, self.redact) from None
         except (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError) as error:
             raise self._broken(error, seconds) from None
         except openai.APIError as error:
@@ -107,7 +108,7 @@ class Client:
 
     def _broken(self, error: BaseException, seconds: float) -> Exception:
         # Only aiohttp's own error tells a refused connection from a dropped one, or from a time-out.
-        while error.__cause__ and not isinstance(error, aiohttp.ClientError):
+        while error.__cause__ and not isinstance(error, aiohttp.ClientError | TimeoutError):
             error = error.__cause__
         if isinstance(error, aiohttp.ClientSSLError):
             return InputError(

@@ -54,7 +54,7 @@ class Pool:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
         for server in self.servers:
-            await server.client.close()
+            await server.client.aclose()
 
     def check(self) -> None:
         """Raise if waiting on is of no use. Any thread may ask, and the requests stay where they are."""

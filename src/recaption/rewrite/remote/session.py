@@ -1,6 +1,7 @@
 """A pool whose event loop has a thread of its own, so that requests go on while the caller writes files."""
 
 import asyncio
+import gc
 import os
 import resource
 import threading
@@ -17,6 +18,7 @@ from recaption.rewrite.remote_args import RemoteArgs
 POLL_SECONDS = 0.1
 _STRAGGLER_SECONDS, _CLOSING_SECONDS = 2.0, 2.0
 _OTHER_FILES = 512  # A worker may hold 100 shards open.
+_YOUNG_OBJECTS = 50_000
 
 T = TypeVar("T")
 
@@ -26,6 +28,7 @@ class Session:
 
     def __init__(self, args: RemoteArgs) -> None:
         _allow_connections(args.concurrency + 2 * len(args.urls))
+        _collect_garbage_seldom()
         self.pool, self._loop = Pool(args), asyncio.new_event_loop()
         thread = threading.Thread(target=_serve, args=[self._loop, self.pool], name="remote", daemon=True)
         thread.start()
@@ -89,3 +92,9 @@ def _allow_connections(count: int) -> None:
                 f"{count:,} connections need {needed:,} open files, and `ulimit -Hn` allows {hard:,}: "
                 "lower --max_concurrency"
             ) from None
+
+
+def _collect_garbage_seldom() -> None:
+    """Requests leave no cycles, but those in flight are walked over and over, for a fifth of our time."""
+    if 0 < gc.get_threshold()[0] < _YOUNG_OBJECTS:
+        gc.set_threshold(_YOUNG_OBJECTS)
