@@ -48,6 +48,7 @@ class Scripted:
     failure: str | None = None
     on_lap: object = None
     laps: int = 0
+    remote = None
 
     @property
     def engine(self):

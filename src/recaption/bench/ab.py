@@ -118,7 +118,8 @@ class Comparison:
     def _lap(self, repeat: int, logits: Path, entrant: Entrant, process: ArmProcess) -> None:
         entrant.laps.append(lap := process.call("run", self.experiment.rows_of(repeat)))
         rate, repeats = len(lap.outcomes) / lap.seconds, self.experiment.repeats
-        if repeat + 1 == repeats and not any(each.work.prefill_tokens for each in entrant.laps):
+        answers = (outcome.text is not None for each in entrant.laps for outcome in each.outcomes)
+        if repeat + 1 == repeats and not any(answers):
             raise ArmError(f"no row reached the model: {lap.outcomes[0].detail}")  # Failing fast is no speed.
         logger.info("%s: repeat %d of %d, %.2f captions/s", entrant.arm.name, repeat + 1, repeats, rate)
         if repeat == 0:
@@ -130,6 +131,8 @@ class Comparison:
         reference = self.reference
         if not (reference and reference.facts and entrant.facts) or reference.error:
             return "there is no reference"
+        if not entrant.facts.vocabulary:
+            return "a remote server shows no logits"
         if entrant.facts.vocabulary != reference.facts.vocabulary:
             return "its vocabulary is not the reference's"
         return None if any(each.answer for each in self._passages) else "the reference answered no row"

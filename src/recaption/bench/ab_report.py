@@ -7,6 +7,7 @@ from typing import Any
 from recaption.bench import ab_sections, intervals
 from recaption.bench.ab import Comparison, Entrant
 from recaption.bench.ab_results import LEAST_ROWS, ArmResult, failures, summarize
+from recaption.bench.arm import Arm
 from recaption.bench.machine import describe_machine
 from recaption.bench.report import Marked, Report, Section, Table, plain_settings
 
@@ -46,13 +47,27 @@ def make_report(comparison: Comparison, data_path: str, max_kl: float | None) ->
 def _about(entrant: Entrant) -> dict[str, Any]:
     error = entrant.error and {"cause": str(entrant.error), "log": entrant.error.log}
     facts = entrant.facts and asdict(entrant.facts)
-    return {"name": entrant.arm.name, "engine": asdict(entrant.arm.engine), "error": error, "facts": facts}
+    arm = entrant.arm
+    engine, remote = (None, _remote_settings(arm)) if arm.remote else (asdict(arm.engine), None)
+    return {"name": arm.name, "engine": engine, "remote": remote, "error": error, "facts": facts}
+
+
+def _remote_settings(arm: Arm) -> dict[str, Any]:
+    """Never the keys."""
+    assert arm.remote
+    return {
+        "model": arm.remote.model,
+        "openai_urls": list(arm.remote.urls),
+        "max_concurrency": arm.remote.concurrency,
+        "seed": arm.engine.seed,
+    }
 
 
 def _arms(comparison: Comparison) -> Section:
     rows = []
     for entrant in filter(None, (*comparison.entrants, comparison.reference)):
-        settings, facts = plain_settings(entrant.arm.engine), entrant.facts
+        arm, facts = entrant.arm, entrant.facts
+        settings = _remote_settings(arm) if arm.remote else plain_settings(arm.engine)
         model = settings.pop("model")
         others = " ".join(f"{name}={value}" for name, value in settings.items() if name != "precision")
         ran = f"{facts.precision}, {facts.kernels}" if facts else "not loaded"
@@ -108,8 +123,13 @@ def _notes(comparison: Comparison, results: Sequence[ArmResult]) -> Iterator[str
             f"The data has {len(experiment.rows):,} different usable rows, so repeats share them: "
             "an interval covers the machine's noise, and not the choice of rows."
         )
-    if rows < (seats := max(each.arm.engine.max_num_seqs for each in standing)):
+    arms = [each.arm for each in standing]
+    if rows < (
+        seats := max(arm.remote.concurrency if arm.remote else arm.engine.max_num_seqs for arm in arms)
+    ):
         yield f"{rows:,} rows a repeat do not fill a batch of {seats:,}, so a long job may run faster."
+    if any(arm.remote for arm in arms):
+        yield "A remote server keeps its prefix cache: restart it before it gets the same rows again."
     if not comparison.together and len(standing) > 1 and repeats > 1:
         yield "The arms were loaded one at a time, so drift had longer to act between their turns."
     if any(each.fidelity and each.fidelity.rows < LEAST_ROWS for each in results):

@@ -85,7 +85,7 @@ class ArmResult:
     """To the first arm that finished, which has none."""
     first_token_seconds: Wait | None
     latency_seconds: Wait | None
-    peak_bytes: int
+    peak_bytes: int | None
     failures: Failures
     fidelity: Fidelity | None
     repeats: list[Repeat]
@@ -113,7 +113,7 @@ def summarize(comparison: Comparison) -> list[ArmResult]:
                 ratios,
                 _wait([each.first_token_seconds for each in timed if each.first_token_seconds is not None]),
                 _wait([each.seconds for each in timed]),
-                max(lap.peak_bytes for lap in laps),
+                max((lap.peak_bytes for lap in laps if lap.peak_bytes), default=None),
                 failures(outcomes),
                 _fidelity(comparison, entrant, outcomes),
                 [Repeat(len(lap.outcomes), lap.seconds, lap.work) for lap in laps],

@@ -83,12 +83,15 @@ def _cost(results: Sequence[ArmResult]) -> Section:
     def waits(wait: Wait | None) -> str:
         return f"{figure(wait.median)} / {figure(wait.p99)}" if wait else NOTHING
 
+    def density(tokens: int | None, size: int | None) -> str:
+        return figure(tokens * _GIB / size) if tokens and size else NOTHING
+
     lines: dict[str, Callable[[ArmResult], Cell]] = {
         "Seconds to first token, median / p99": lambda each: waits(each.first_token_seconds),
         "Seconds to the caption, median / p99": lambda each: waits(each.latency_seconds),
         "Peak memory, GiB": lambda each: figure(each.peak_bytes, _GIB) + " (card)" * bool(each.facts.card),
-        "KV capacity, tokens": lambda each: f"{each.facts.kv_tokens:,}",
-        "KV tokens a GiB": lambda each: figure(each.facts.kv_tokens * _GIB / each.facts.kv_bytes),
+        "KV capacity, tokens": lambda each: f"{n:,}" if (n := each.facts.kv_tokens) else NOTHING,
+        "KV tokens a GiB": lambda each: density(each.facts.kv_tokens, each.facts.kv_bytes),
         "Seconds to load": lambda each: figure(each.facts.load_seconds),
     }
     note = (

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from recaption.bench.meter import Work
 from recaption.engine.args import EngineArgs
-from recaption.rewrite import Recipe
+from recaption.rewrite import Recipe, RemoteArgs, Result
 
 
 class Row(NamedTuple):
@@ -20,11 +19,12 @@ class Facts:
     precision: str
     kernels: str
     card: str | None
-    kv_tokens: int
-    kv_bytes: int
-    vocabulary: str
+    kv_tokens: int | None
+    """None, like the next three, for a remote server."""
+    kv_bytes: int | None
+    vocabulary: str | None
     """A digest. Logits can be compared only between arms that have the same."""
-    load_seconds: float
+    load_seconds: float | None
     warnings: list[str]
 
 
@@ -37,9 +37,14 @@ class Outcome:
     failure: str | None
     attempts: int
     first_token_seconds: float | None
-    """None if the model never answered."""
+    """None if the model never answered, or is on a remote server."""
     seconds: float
     detail: str = ""
+
+    @classmethod
+    def of(cls, result: Result, first_token_seconds: float | None, seconds: float) -> "Outcome":
+        text = result.text if result.ok else result.last_text
+        return cls(text, result.reason, result.attempts, first_token_seconds, seconds, result.detail)
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Lap:
 
     seconds: float
     work: Work
-    peak_bytes: int
+    peak_bytes: int | None
     outcomes: list[Outcome]
 
 
@@ -74,7 +79,10 @@ class HostMemory(NamedTuple):
 
 
 class LoadedArm(Protocol):
-    """Lives in the arm's process. Arguments and results are pickled."""
+    """Lives in the arm's process. Arguments and results are pickled.
+
+    One that has a `Facts.vocabulary` also has `LocalArm`'s `record` and `score`.
+    """
 
     def facts(self) -> Facts: ...
 
@@ -85,12 +93,6 @@ class LoadedArm(Protocol):
 
     def host_memory(self) -> HostMemory: ...
 
-    def record(self, logits: Path) -> list[Passage]:
-        """Store the logits along the last lap's first answers, and return one passage a row."""
-
-    def score(self, passages: Sequence[Passage], logits: Path) -> list[Divergence] | str:
-        """Compare with the stored logits, or say why it cannot."""
-
     def close(self) -> None: ...
 
 
@@ -98,9 +100,16 @@ class LoadedArm(Protocol):
 class Arm:
     name: str
     engine: EngineArgs
+    remote: RemoteArgs | None = None
+    """If given, only the seed of `engine` counts."""
 
     def load(self, recipe: Recipe, max_attempts: int) -> LoadedArm:
+        recipe = recipe.with_options(seed=self.engine.seed)
+        if self.remote:
+            from recaption.bench.remote_arm import RemoteArm
+
+            return RemoteArm(self.remote, recipe, max_attempts)
         self.engine.check()
         from recaption.bench.local_arm import LocalArm
 
-        return LocalArm(self.engine, recipe.with_options(seed=self.engine.seed), max_attempts)
+        return LocalArm(self.engine, recipe, max_attempts)

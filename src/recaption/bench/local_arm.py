@@ -83,9 +83,7 @@ class LocalArm:
             since, request = submitted[result.key]
             trace = self._first_attempts[result.key] = meter.traces[request] if result.new_tokens else None
             wait = trace.first_token - since if trace and trace.first_token else None
-            text = result.text if result.ok else result.last_text
-            latency = time.perf_counter() - since
-            outcomes[result.key] = Outcome(text, result.reason, result.attempts, wait, latency, result.detail)
+            outcomes[result.key] = Outcome.of(result, wait, time.perf_counter() - since)
         seconds, peak = now(self._device) - start, machine.peak_memory(self._device)
         return Lap(seconds, meter.work, peak, [outcomes[index] for index in range(len(rows))])
 
@@ -94,6 +92,7 @@ class LocalArm:
         return HostMemory(needed, free_memory() + psutil.Process().memory_info().rss)
 
     def record(self, logits: Path) -> list[Passage]:
+        """Store the logits along the last lap's first answers, and return one passage a row."""
         passages = [
             Passage(trace.prompt, trace.answer[:SCORED_TOKENS]) if trace else Passage([], [])
             for trace in self._first_attempts
@@ -102,6 +101,7 @@ class LocalArm:
         return passages
 
     def score(self, passages: Sequence[Passage], logits: Path) -> list[Divergence] | str:
+        """Compare with the stored logits, or say why it cannot."""
         longest = max(len(each.prompt) + len(each.answer) for each in passages)
         if longest > (context := self._engine.model_config.max_model_len):
             return f"its context of {context:,} tokens cannot hold a prompt and answer of {longest:,}"

@@ -61,8 +61,10 @@ class Meter:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
-    def add_request(self, key: Hashable, prompt: None, params: "SamplingParams", tokens: list[int]) -> bool:
-        if queued := self._engine.add_request(key, prompt, params, tokens):
+    def add_request(
+        self, key: Hashable, prompt: None, params: "SamplingParams", tokens: list[int], **media: Any
+    ) -> bool:
+        if queued := self._engine.add_request(key, prompt, params, tokens, **media):
             self._running[key] = Trace(tokens)
             self.traces.append(self._running[key])
             self._prompting += 1

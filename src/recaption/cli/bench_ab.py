@@ -20,7 +20,8 @@ from recaption.worker.stop import Stop, Stopped
 def add_flags(parser: flags.Parser) -> None:
     parser.usage = "%(prog)s --data_path DIR|FILE --arm WORD ... --arm WORD ... [options]"
     help = (
-        "a precision, a model, or any engine flag as KEY=VALUE, and name=NAME; the first arm is the baseline"
+        "a precision, a model, a server's base URL, any engine flag as KEY=VALUE, and name=NAME; "
+        "the first arm is the baseline"
     )
     parser.flag("--arm", help, nargs="*", action="append", default=[], metavar="WORD")
     count = flags.at_least(1)

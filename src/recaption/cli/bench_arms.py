@@ -1,4 +1,4 @@
-"""The words after --arm: a model and engine settings."""
+"""The words after --arm: a model, and engine settings or remote servers."""
 
 import argparse
 import difflib
@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import PurePath
-from typing import Any, NoReturn
+from typing import Any
+from urllib.parse import urlsplit
 
 from recaption.bench.arm import Arm
-from recaption.cli import flags
+from recaption.cli import bench_flags, bench_remote
 from recaption.cli.console import logger
 from recaption.engine.args import EngineArgs
 from recaption.engine.identity import locate_model
@@ -20,21 +21,15 @@ from recaption.quant.formats.recognise import recognise
 REFERENCE = "reference"
 _UNQUANTIZED = "w16a16"
 _SWITCHES = {each.name for each in fields(EngineArgs) if isinstance(each.default, bool)}
-_KEYS = sorted({"name", *(each.name for each in fields(EngineArgs) if each.metadata)})
+_KEYS = sorted({"name", *bench_remote.KEYS, *(each.name for each in fields(EngineArgs) if each.metadata)})
 _BEFORE_A_KEY = re.compile(rf"[,\s]+(?=(?:{'|'.join(_KEYS).replace('_', '[-_]')})=)")
 _LIKE_A_PRECISION = re.compile(r"w\d+a\d+\w*", re.IGNORECASE)
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
-class _SettingsParser(flags.Parser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message.removeprefix("argument "))
-
-
 def parse_arms(given: Sequence[Sequence[str]], shared: EngineArgs) -> list[Arm]:
     arms, seen = [], Counter[str]([REFERENCE])
-    for words in given:
-        arm = parse_arm(words, shared)
+    for arm in bench_remote.with_keys_from_environment([parse_arm(words, shared) for words in given]):
         name = arm.name
         while seen[name]:
             seen[arm.name] += 1
@@ -45,10 +40,11 @@ def parse_arms(given: Sequence[Sequence[str]], shared: EngineArgs) -> list[Arm]:
 
 
 def parse_arm(words: Sequence[str], shared: EngineArgs) -> Arm:
-    """A word is KEY=VALUE, or alone a precision, a switch or a model. The rest is as in `shared`."""
-    parser, settings = EngineArgs.add_cli_args(_SettingsParser()), argparse.Namespace(**vars(shared))
+    """A word is KEY=VALUE, or alone a precision, a switch, a URL or a model. The rest is as in `shared`."""
+    parser, settings = EngineArgs.add_cli_args(bench_flags.WordParser()), argparse.Namespace(**vars(shared))
     labels: dict[str, str] = {}
-    for word in (part for each in words for part in _BEFORE_A_KEY.split(each)):
+    remote, local = _split(words)
+    for word in local:
         key, value = _setting(word)
         try:
             if key in labels:
@@ -64,9 +60,14 @@ def parse_arm(words: Sequence[str], shared: EngineArgs) -> Arm:
         labels[key] = {"name": value, "precision": value, "model": PurePath(value).name or value}.get(
             key, word
         )
-    return Arm(
-        labels.get("name") or " ".join(labels.values()) or "default", EngineArgs.from_cli_args(settings)
-    )
+    engine = EngineArgs.from_cli_args(settings)
+    if servers := bench_remote.servers(remote, engine.model, labels.keys()):
+        labels["openai_urls"] = urlsplit(servers.urls[0]).netloc
+    return Arm(labels.get("name") or " ".join(labels.values()) or "default", engine, servers)
+
+
+def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    return bench_remote.split(part for each in words for part in _BEFORE_A_KEY.split(each))
 
 
 def _setting(word: str) -> tuple[str, str]:
@@ -80,17 +81,20 @@ def _setting(word: str) -> tuple[str, str]:
         return "precision" if _LIKE_A_PRECISION.fullmatch(word) else "model", word
     if key not in _KEYS:
         near = "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(key, _KEYS, 1))
-        raise InputError(f"{word}: an arm takes name and the engine's flags, and {text!r} is neither{near}")
+        shown = f"{text}=..." if "key" in key.lower() else word
+        raise InputError(f"{shown}: an arm takes name and the engine's flags, and {text!r} is neither{near}")
     return key, value
 
 
 def choose_reference(words: Sequence[str] | None, arms: Sequence[Arm], shared: EngineArgs) -> Arm | None:
     """Unless `words` name a model, it is the first of the arms' models that is not a quantized checkpoint."""
     unquantized: dict[str, Any] = {"precision": _UNQUANTIZED, "quant_path": None, "group_size": None}
+    if _split(words or ())[0]:
+        raise InputError("the reference cannot be a remote server, which shows no logits")
     chosen = parse_arm(words or (), replace(shared, model="", **unquantized)).engine
     if chosen.model:
         return Arm(REFERENCE, chosen)
-    for engine in (arm.engine for arm in arms):
+    for engine in (arm.engine for arm in arms if not arm.remote):
         own = {
             name: getattr(engine, name) for name in ("model", "revision", "tokenizer", "tokenizer_revision")
         }

@@ -3,11 +3,20 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from recaption.bench import output
 from recaption.bench.report import Report
 from recaption.cli import flags
 from recaption.cli.console import logger
+from recaption.errors import InputError
+
+
+class WordParser(flags.Parser):
+    """For flags that were given as an arm's words, and so have no --help."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message.removeprefix("argument "))
 
 
 def add_output_flag(parser: flags.Parser) -> None:

@@ -1,0 +1,113 @@
+"""Load OpenAI-compatible servers with batches of streamed rollouts. Run it again to resume."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from recaption.cli import flags, remote_flags
+from recaption.cli.console import logger, plural
+from recaption.errors import InputError
+from recaption.rewrite.remote_args import RemoteArgs
+from recaption.worker.report import ExitCode
+from recaption.worker.stop import Stop
+
+if TYPE_CHECKING:
+    from recaption.bench.rollouts.conversations import Conversations
+    from recaption.bench.rollouts.load import Workload
+    from recaption.bench.rollouts.store import Store
+
+MOST_ROLLOUTS_A_BATCH = 1_000_000
+
+
+def add_flags(parser: flags.Parser) -> None:
+    def option(name: str, help: str, default: object, kind: object, metavar: str = "N") -> None:
+        parser.flag(name, f"{help} (default: %(default)s)", type=kind, default=default, metavar=metavar)
+
+    count = flags.at_least(1)
+    parser.usage = "%(prog)s --openai_urls URL ... --model NAME --input_file FILE [options]"
+    remote_flags.add_server_flags(parser, "base URLs, ending in /v1, which are used in turn", required=True)
+    parser.flag("--model", "its name at the servers", type=flags.name, required=True, metavar="NAME")
+    help = "the hub name or folder that counts tokens (default: --model)"
+    parser.flag("--tokenizer", help, type=flags.name, metavar="NAME|DIR")
+    parser.flag("--input_file", "a Parquet file", type=flags.path, required=True, metavar="FILE")
+    option("--prompt_key", "the column of lists of {role, content}", "prompt", flags.name, "K")
+    option("--rollout_input_batch_size", "prompts in a batch", 4, count)
+    option("--rollout_n", "rollouts of each prompt", 8, count)
+    option("--temperature", "of sampling", 0.7, float, "T")
+    option("--top_p", "of sampling", 0.9, flags.fraction, "P")
+    option("--max_dec_len", "the most tokens in a rollout", 2048, count)
+    option("--max_concurrency", "the most requests in flight", 1000, count)
+    option("--limit_rows", "take only the first rows, or -1 for all", -1, flags.at_least(-1))
+    option("--output_dir", "where the results go", "./api_infer_results", flags.path, "DIR")
+    help = "true: the chat route, with FastDeploy's metadata; false: the completions route (default: true)"
+    parser.flag("--use_fastdeploy", help, type=str.lower, choices=("true", "false"), default="true")
+
+
+def run(args: argparse.Namespace, stop: Stop) -> int:
+    from recaption.bench.rollouts.conversations import Conversations
+    from recaption.bench.rollouts.store import INPUT, Store
+    from recaption.bench.rollouts.summary import summary_lines
+
+    workload, size = _workload(args), args.rollout_input_batch_size
+    servers = remote_flags.servers(args)
+    with stop.interruptible():
+        limit = None if args.limit_rows < 0 else args.limit_rows
+        prompts = Conversations(args.input_file, args.prompt_key, size, limit)
+    settings = {INPUT: prompts.digest, "prompt_key": args.prompt_key, "rollout_input_batch_size": size}
+    with closing(Store(args.output_dir, settings | asdict(workload), prompts)) as store:
+        try:
+            if left := [index for index in range(prompts.count) if index not in store.finished]:
+                _measure(left, prompts, servers, workload, store, stop)
+        finally:
+            finished = sum(index < prompts.count for index in store.finished)
+            if finished:
+                print(f"Batches finished: {finished:,} of {prompts.count:,}, in {args.output_dir}.")
+                print(*summary_lines(store.timings()), sep="\n")
+    if failed := prompts.count - finished:
+        print(f"Batches that failed: {failed:,}. The same command tries them again.")
+    return ExitCode.FAILED if failed else ExitCode.DONE
+
+
+def _workload(args: argparse.Namespace) -> "Workload":
+    from recaption.bench.rollouts.load import Workload  # Imports openai.
+
+    if not 0 <= args.temperature < math.inf:
+        raise InputError(f"--temperature must be finite and at least 0, not {args.temperature}")
+    if not args.limit_rows:
+        raise InputError("--limit_rows must be at least 1, or -1 for all")
+    if args.rollout_input_batch_size * args.rollout_n > MOST_ROLLOUTS_A_BATCH:
+        raise InputError(f"a batch may have up to {MOST_ROLLOUTS_A_BATCH:,} rollouts")
+    sampling = args.rollout_n, args.temperature, args.top_p, args.max_dec_len
+    return Workload(args.model, args.tokenizer or args.model, *sampling, args.use_fastdeploy == "true")
+
+
+def _measure(
+    indices: Sequence[int],
+    prompts: "Conversations",
+    servers: RemoteArgs,
+    workload: "Workload",
+    store: "Store",
+    stop: Stop,
+) -> None:
+    from recaption.bench.rollouts.load import Load
+    from recaption.rewrite.remote.faults import Refusal
+    from recaption.rewrite.remote.session import Session
+
+    with stop.interruptible():
+        session = Session(servers)
+    with closing(session):
+        with stop.interruptible():
+            load = Load(session, workload)
+        for index in indices:
+            try:
+                with stop.interruptible():
+                    batch = load.measure(index, prompts.batch(index))
+            except Refusal as refusal:
+                logger.error("batch %d is left out, for one of its rollouts: %s", index, refusal)
+                continue
+            store.add(batch)
+            speed = f"{plural(batch.tokens, 'token')} in {batch.seconds:.2f} s"
+            logger.info("batch %d (%d of %d): %s", index, len(store.finished), prompts.count, speed)

@@ -1,0 +1,3 @@
+from tests.fake_server import serve
+
+__all__ = ["serve"]
