@@ -105,11 +105,11 @@ def test_pictures_that_differ_only_outside_the_sampled_bytes_get_their_own_capti
     assert gallery.captions() == {"a.bmp": described(5), "b.bmp": described(6), "c.bmp": described(5)}
 
 
-def test_a_skip_opens_no_picture(gallery, monkeypatch):
+def test_a_skip_and_a_quick_count_open_no_picture(gallery, monkeypatch):
     gallery.put(numbered(*range(5)))
-    gallery.caption()
+    gallery.caption("--gpu_id", 0)
     monkeypatch.setattr(disk, "OpenFile", None)
-    assert gallery.caption().code == 0
+    assert (gallery.caption("--gpu_id", 0).code, gallery.counts("--quick")) == (0, (3, 0, 2))
 
 
 def test_captions_stay_where_they_are_without_the_stored_state(gallery):

@@ -1,18 +1,31 @@
 """Some files of a folder of pictures and videos, and their keyed JSON, as one shard."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from recaption.shards.disk import Stamp
 from recaption.shards.errors import ShardError
 from recaption.shards.formats.base import Cell, Output, View
+from recaption.shards.formats.json_row import JsonRow
 from recaption.shards.keyed_json import KeyedContent, KeyedRow, joined_stamp
 from recaption.shards.media_folder import MediaRange
-from recaption.shards.media_ref import MEDIA
+from recaption.shards.media_ref import MEDIA, MediaRef
 from recaption.shards.text_folder import folder_stamp
 
 
 class MediaRow(KeyedRow):
+    """Its file is opened only when its media is asked for, which counting pending rows never does."""
+
+    def __init__(self, name: str, entry: JsonRow | None, find: Callable[[], MediaRef] | None) -> None:
+        super().__init__(name, entry, {})
+        self._find = find
+
+    def get(self, path: str) -> object:
+        if path == MEDIA and self._find and MEDIA not in self._own:
+            self._own[MEDIA] = self._find()
+        return super().get(path)
+
     def put(self, path: str, value: Output | Cell | None) -> None:
         """A file with no caption gets no key, so deleting a broken one is the end of its row."""
         super().put(path, value)
@@ -34,12 +47,10 @@ class MediaContent(KeyedContent):
     def rows(self, view: View) -> Iterator[MediaRow]:
         if view.records is not None:
             raise ShardError("--records is for JSON: a folder's rows are its files")
-        entries, is_wanted = self.entries(view), MEDIA in (view.fields or ())
+        entries = self.entries(view)
         for key, stamp in self._stamps.items():
-            yield MediaRow(
-                key, entries.pop(key, None), {MEDIA: self._tree.ref(key, stamp)} if is_wanted else {}
-            )
-        yield from (MediaRow(key, entry, {}) for key, entry in entries.items())
+            yield MediaRow(key, entries.pop(key, None), partial(self._tree.ref, key, stamp))
+        yield from (MediaRow(key, entry, None) for key, entry in entries.items())
 
 
 def _stamps(files: MediaRange) -> dict[str, Stamp]:
