@@ -79,12 +79,15 @@ def run(args: argparse.Namespace, stop: Stop, prepare: Callable[[argparse.Namesp
         if note := work.data.numbering_note():
             logger.info("%s", note)
         if args.list:
-            job_text.print_numbering(work.data, args.gpus_per_job)
+            job_text.print_numbering(work.data, args.gpus_per_job, args.num_jobs)
             return ExitCode.DONE
         if not (shards := mine.candidates(work.data.shards)):
             return ExitCode.DONE
         plan = work.plan(shards)
-        plan = dataclasses.replace(plan, parts=share_of(plan.parts, mine.share, plan.goal))
+        if not (parts := share_of(plan.parts, mine.share, plan.goal)) and plan.parts:
+            logger.info("the other workers have all the rows: nothing to do")
+        if parts or not args.preview:
+            plan = dataclasses.replace(plan, parts=parts)
         if args.preview:
             job_text.print_preview(preview(plan, args.preview))
             return ExitCode.DONE

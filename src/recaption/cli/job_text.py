@@ -12,10 +12,11 @@ from recaption.worker.report import Report
 logger = logging.getLogger("recaption")
 
 
-def print_numbering(data: DataSet, gpus_per_job: int) -> None:
+def print_numbering(data: DataSet, gpus_per_job: int, num_jobs: int | None) -> None:
     print("index\tjob_id\tgpu_id\tshard")
     for index, shard in enumerate(data.shards):
-        print(index, *divmod(index, gpus_per_job), shard.name, sep="\t")
+        job, gpu = divmod(index, gpus_per_job)
+        print(index, job % num_jobs if num_jobs else job, gpu, shard.name, sep="\t")
 
 
 def print_preview(shown: Preview) -> None:

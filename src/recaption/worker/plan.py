@@ -63,10 +63,6 @@ def plan_rows(
 def make_plan(fields: Fields, shards: Sequence[Shard], options: Options) -> Plan:
     """A rewrite's. Raise InputError if the options cannot work on these shards. Writes nothing."""
     recipe, settings = choose_settings(fields, options)
-    if (beams := recipe.sampling.num_beams) > options.engine.max_num_seqs and not options.remote:
-        raise InputError(
-            f"{beams} beams need --max-num-seqs {beams} or more, not {options.engine.max_num_seqs}"
-        )
     rewriter = Rewriter(options.model, recipe=recipe, max_attempts=options.max_attempts)
     plan = plan_rows(shards, fields.history, settings, TextRows(rewriter), options)
     require_sources(shards, plan.goal, recipe, fields.data.others)
@@ -80,6 +76,10 @@ def choose_settings(fields: Fields, options: Options) -> tuple[Recipe, Settings]
 
     def of(plain: Recipe) -> tuple[Recipe, Settings]:
         recipe = plain.with_options(**options.recipe_options)
+        if (beams := recipe.sampling.num_beams) > options.engine.max_num_seqs and not options.remote:
+            raise InputError(
+                f"{beams} beams need --max-num-seqs {beams} or more, not {options.engine.max_num_seqs}"
+            )
         sources = {each.name: paths[each.name] for each in recipe.fields}
         about = recipe.name, recipe.built_in, recipe.text, recipe.answer != "text"
         return recipe, Settings(

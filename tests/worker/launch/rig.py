@@ -103,7 +103,7 @@ class Site(Folder):
 
     def __init__(self, root):
         super().__init__(root, "--max-attempts", 1)
-        self.log, self.started = root / "log", []
+        self.log, self.started, self.prefix = root / "log", [], ()
         self.log.mkdir()
         (root / "sitecustomize.py").write_text(SITECUSTOMIZE)
         self.env = os.environ | {"PYTHONPATH": f"{root}{os.pathsep}{ROOT}"}
@@ -117,7 +117,9 @@ class Site(Folder):
 
     def spawn(self, *command, **env):
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        self.started.append(subprocess.Popen(command, env=self.env | env, text=True, **options))
+        self.started.append(
+            subprocess.Popen([*self.prefix, *command], env=self.env | env, text=True, **options)
+        )
         return self.started[-1]
 
     def start(self, *flags, launcher=(), **env):

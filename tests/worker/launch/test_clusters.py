@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,7 @@ from recaption.worker.launch.ray_crew import demand
 from recaption.worker.launch.ray_session import PRIVATE_CLUSTER
 from recaption.worker.options import Options
 from tests.data_sets import visible
+from tests.fake_server import MODEL, FakeServer
 from tests.fakes import run_command
 from tests.worker.launch.rig import finish, is_gone, kill_tree, wait_until
 
@@ -55,6 +58,15 @@ def ray_folder(site):
     yield folder
     site.close()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def own_network(site):
+    """torchrun's store listens on every interface and looks names up, so it gets a loopback of its own."""
+    prefix = ("unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs `unshare` and `ip`, to keep torchrun off the network")
+    site.prefix = prefix
 
 
 def alone(site):
@@ -102,8 +114,31 @@ def test_a_ray_of_our_own_is_private_stops_on_a_signal_and_leaves_nothing(site, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("executor", ["local", "ray"])
+def test_a_key_reaches_the_workers_and_nothing_else(site, ray_folder, executor):
+    site.fill(4, 3)
+    key, command_lines = f"sk-{os.urandom(8).hex()}", []
+
+    def look(seen):
+        for each in psutil.Process(job.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                command_lines.extend([*each.cmdline(), *each.environ().values()])
+
+    server = FakeServer(look, key=key)
+    flags = "--model", MODEL, "--openai_urls", server.url, "--api_keys", key, "--prompt", "Shorten."
+    job = site.start(*flags, "--no-checks", "--workers", 2, "--executor", executor)
+    code, out, err = finish(job)
+    server.stop()
+    assert (code, "12 rows: 12 done" in out) == (0, True), err
+    assert "recaption.worker.launch.child" in command_lines
+    files = [path for root in (site.path, ray_folder) for path in root.rglob("*") if path.is_file()]
+    assert [path for path in files if key.encode() in path.read_bytes()] == []
+    assert key not in "".join([out, err, *command_lines])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 7])
-def test_torchrun_with_a_rank_killed_gives_what_one_worker_gives(site, shards):
+def test_torchrun_with_a_rank_killed_gives_what_one_worker_gives(site, own_network, shards):
     site.fill(shards, 20, {(0, 4): "HANG"})
     expected = alone(site)
     job = site.start(launcher=(*TORCHRUN, "--max-restarts=1"))
@@ -115,7 +150,7 @@ def test_torchrun_with_a_rank_killed_gives_what_one_worker_gives(site, shards):
 
 
 @pytest.mark.slow
-def test_under_torchrun_a_failed_row_does_not_stop_the_other_ranks(site):
+def test_under_torchrun_a_failed_row_does_not_stop_the_other_ranks(site, own_network):
     site.fill(3, 6, {(1, 0): "MUTE", (2, 2): "HANG"})
     job = site.start(launcher=TORCHRUN)
     site.hanging()

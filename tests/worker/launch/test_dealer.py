@@ -14,8 +14,8 @@ def test_each_item_is_finished_once_through_any_deaths():
         while len(done) < count:
             seat, luck = rng.choice(list(hands)), rng.random()
             if luck < 0.05:
-                assert list(returned := dealer.unseat(seat)) == hands[seat]
-                dealer.queue += returned
+                assert list(dealer.unseat(seat)) == hands[seat]
+                dealer.queue += hands[seat]
                 dealer.seat(seat)
                 hands[seat] = []
             elif luck < 0.4 and hands[seat]:

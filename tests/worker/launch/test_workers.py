@@ -44,7 +44,7 @@ def test_a_finished_job_starts_no_process(here, monkeypatch):
     assert (done.code, "3 shards, 6 rows: 6 done" in done.out) == (0, True)
 
 
-@pytest.mark.parametrize(("rows", "workers"), [(10, 4), (3, 8)])
+@pytest.mark.parametrize(("rows", "workers"), [pytest.param(10, 4, marks=pytest.mark.slow), (3, 8)])
 def test_one_file_is_split_and_merged(here, rows, workers):
     here.fill(1, rows)
     (here.log / "together").write_text(str(min(rows, workers)))
@@ -54,7 +54,7 @@ def test_one_file_is_split_and_merged(here, rows, workers):
     assert f"1 shard, {rows} rows: {rows} done" in done.out
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_the_shards_of_a_lost_worker_are_resumed_and_not_blamed(site, number):
     site.fill(4, 8, {(1, 5): "HANG"})
     job = site.start(*TWO)
@@ -75,7 +75,9 @@ def test_a_shard_that_keeps_crashing_is_set_aside_and_its_neighbours_are_not(her
     assert [path.parent.name for path in here.stored("*.crashes")] == ["2.json"]
 
 
-@pytest.mark.parametrize(("cause", "code"), [("broken", 1), ("PREEMPT", 75)])
+@pytest.mark.parametrize(
+    ("cause", "code"), [("broken", 1), pytest.param("PREEMPT", 75, marks=pytest.mark.slow)]
+)
 def test_replacement_is_bounded(here, monkeypatch, cause, code):
     monkeypatch.setattr(roster, "MAX_REPLACEMENTS", 1)
     here.fill(2, 1, {(0, 0): cause, (1, 0): cause})

@@ -25,7 +25,7 @@ def has_store() -> bool:
 
 def gather(rank: Rank, own: Report) -> Report | None:
     """Wait for all ranks. Rank 0 gets the whole job's report, and the others None."""
-    from torch.distributed import DistError, TCPStore
+    from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
     keys = [f"recaption/report/{number}" for number in range(rank.size)]
     try:
