@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.serve_clients import ServerProcess
 from tests.server.rig import PLAIN_RECIPE, Rig
+from tests.tiny_vision import save_tiny_vision
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +13,12 @@ def plain_recipe(tmp_path_factory):
     path = tmp_path_factory.mktemp("recipes") / "plain.toml"
     path.write_text(PLAIN_RECIPE)
     return path
+
+
+@pytest.fixture(scope="session")
+def tiny_vision_model(tmp_path_factory):
+    save_tiny_vision(folder := tmp_path_factory.mktemp("tiny-smolvlm"))
+    return folder
 
 
 @pytest.fixture(scope="package")

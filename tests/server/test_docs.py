@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from recaption.server.openai_schemas import _UNSUPPORTED
+from tests.tiny_vision import noise
 
 PAGE = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
 
@@ -30,8 +31,11 @@ def test_a_curl_example(served, script):
 
 
 @pytest.mark.parametrize("script", examples("python"), ids=lambda script: script.split()[1])
-def test_a_python_example(served, script, capsys):
-    exec(script.replace("http://127.0.0.1:8000", served.url), {})
+def test_a_python_example(served, rig, tiny_vision_model, script, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    noise(0).save("photo.jpg")
+    server = rig(model=tiny_vision_model).run_in_background() if "image_url" in script else served
+    exec(script.replace("http://127.0.0.1:8000", server.url), {})
     assert capsys.readouterr().out.strip()
 
 

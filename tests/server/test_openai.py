@@ -19,6 +19,7 @@ MODEL = "org/tiny"
 CHAT = [{"role": "user", "content": "A kite?"}]
 CHAT_PROMPT = "<s><|im_start|>user\nA kite?<|im_end|>\n<|im_start|>assistant\n"
 SAMPLING = {"n": 3, "seed": 5, "max_tokens": 40, "temperature": 1.3, "top_p": 0.95, "stop": ["e", "A"]}
+PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
 
@@ -181,7 +182,10 @@ def message(**fields):
         ({"messages": []}, "messages", "invalid_value"),
         (message(role="tool"), "messages[0].role", "invalid_value"),
         (message(content="\ud800"), "messages[0].content", "invalid_value"),
-        (message(content=[{"type": "image_url"}]), "messages[0].content[0].type", "invalid_value"),
+        (message(content=[{"type": "input_audio"}]), "messages[0].content[0].type", "invalid_value"),
+        (message(content=[{"type": "image_url"}]), "messages[0].content[0]", "invalid_value"),
+        (message(content=[{"type": "text"}]), "messages[0].content[0]", "invalid_value"),
+        (message(content=[PICTURE]), "messages[0].content[0].image_url", "unsupported_parameter"),
         (message(tool_calls=[{}]), "messages[0].tool_calls", "invalid_value"),
         (message(content="x" * 100_000), "messages", "context_length_exceeded"),
         ({"prompt": ["x", "x" * 639], "stream": True}, "prompt[1]", "context_length_exceeded"),

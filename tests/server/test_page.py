@@ -1,5 +1,6 @@
 """The page, in Chromium. The model's words are scripted; all else is real."""
 
+import base64
 import dataclasses
 import json
 import shutil
@@ -8,7 +9,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from recaption.server.model import SharedModel
+from recaption.server.openai_choices import ChatChoices
+from tests.media.files import saved
 from tests.tiny import save_tiny_model
+from tests.tiny_vision import noise
 
 HTML = "<img src=x onerror=alert(1)> A <b>bold</b> dog runs on a beach."
 ANSWERS = {
@@ -49,7 +53,7 @@ def scripted(rig, roomy_model, monkeypatch):
     monkeypatch.setattr(SharedModel, "submit", submit_briefly)
     monkeypatch.setattr(SharedModel, "poll", poll_script)
     monkeypatch.setattr(SharedModel, "fits", lambda *_: True)
-    return lambda **options: rig(model=roomy_model, **options)
+    return lambda model=roomy_model, **options: rig(model=model, **options)
 
 
 @pytest.fixture
@@ -97,8 +101,8 @@ def test_by_keyboard_from_the_key_to_the_results(scripted, visit):
     assert page.locator("#results img, #results b").count() == 0
     with page.expect_download() as download:
         page.get_by_role("button", name="Download").press("Enter")
-    saved = [json.loads(line) for line in download.value.path().read_text().splitlines()]
-    assert [(row["source"]["caption"], row["status"]) for row in saved] == [
+    rows = [json.loads(line) for line in download.value.path().read_text().splitlines()]
+    assert [(row["source"]["caption"], row["status"]) for row in rows] == [
         (HTML, "ok"),
         ("A cat sleeps.", "failed"),
     ]
@@ -135,6 +139,66 @@ def test_loading_streaming_stopping_and_errors_are_shown(scripted, visit):
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#summary")).to_contain_text("1 rewritten, 0 failed, 1 not finished")
     server.work_until(server.is_idle)
+
+
+def hand_over(page, event, data, name):
+    script = """([event, data, name]) => {
+        const files = new DataTransfer();
+        files.items.add(new File([Uint8Array.from(atob(data), (byte) => byte.charCodeAt(0))], name));
+        const options = { bubbles: true, cancelable: true, dataTransfer: files, clipboardData: files };
+        const Kind = event === "drop" ? DragEvent : ClipboardEvent;
+        return document.body.dispatchEvent(new Kind(event, options));
+    }"""
+    assert not page.evaluate(script, [event, base64.b64encode(data).decode(), name])
+
+
+def test_a_picture_is_captioned_and_its_caption_rewritten(scripted, tiny_vision_model, visit, monkeypatch):
+    words, extend, asked = "A <b>bold</b> dog runs on a beach.", ChatChoices._extend, []
+
+    def say(choices, index, piece, event):
+        if is_last := bool(event["finish_reason"]):
+            asked.append(choices.job.media[0].views[0].digest)
+        extend(choices, index, piece, event | {"text": words if is_last else ""})
+
+    monkeypatch.setattr(ChatChoices, "_extend", say)
+    monkeypatch.setattr(SharedModel, "_tokens", lambda *_: [1, 2])  # No recipe fits this model's context.
+    server = scripted(tiny_vision_model, engine={"max_model_len": 160}).run_in_background()
+    page = visit(server, viewport={"width": 320, "height": 640})
+    go_on, pictures = (
+        page.get_by_role("button", name="Rewrite this caption"),
+        [noise(n, 400) for n in range(3)],
+    )
+    expect(go_on).to_be_disabled()
+    hand_over(page, "drop", saved(pictures[0]), "<i>dropped.png")
+    expect(page.locator("#seen")).to_have_text(words)
+    expect(page.locator("#drop-hint")).to_have_text("<i>dropped.png")
+    expect(page.locator("#preview")).to_have_js_property("naturalWidth", 400)
+    assert page.evaluate("() => document.documentElement.scrollWidth") == 320
+
+    hand_over(page, "drop", b"%PDF", "paper.pdf")
+    expect(page.locator("#picture-error")).to_contain_text("not a readable picture")
+    expect(page.locator("#preview")).to_be_hidden()
+    expect(go_on).to_be_disabled()
+    hand_over(page, "paste", saved(pictures[1]), "pasted.png")
+    expect(go_on).to_be_enabled()
+    chosen = {"name": "scan.tiff", "mimeType": "image/tiff", "buffer": saved(pictures[2], "TIFF")}
+    page.get_by_label("Picture", exact=True).set_input_files(chosen)
+    expect(page.locator("#drop-hint")).to_have_text("scan.tiff")
+    expect(go_on).to_be_enabled()
+    page.get_by_label("Prompt").press("Enter")
+
+    page.get_by_label("Recipe").select_option("fuse")
+    go_on.click()
+    expect(page.locator("[data-status=ok] .text")).to_have_text([words, ANSWERS["<b>bold"]])
+    assert asked == [server.engine.prepare_media(pictures[n]).views[0].digest for n in (0, 1, 2, 2)]
+
+
+def test_a_text_model_offers_no_pictures(scripted, visit):
+    page = visit(scripted())
+    expect(page.locator("#engine")).to_be_visible()
+    hand_over(page, "drop", saved(noise(0)), "a.png")
+    expect(page.locator("#error")).to_contain_text("Pictures need a vision model")
+    expect(page.locator("#picture")).to_be_hidden()
 
 
 def test_the_api_docs_open_with_the_key_and_no_other_host(rig, visit):

@@ -156,18 +156,18 @@ def test_a_malformed_body_is_explained(served, body, problem):
 
 
 def test_the_default_limits_are_exact(served):
-    body = json.dumps({"captions": [None] * 4096}).ljust(16 << 20).encode()
+    body = json.dumps({"captions": [None] * 4096}).ljust(32 << 20).encode()
     assert len(post(served, body).json()["results"]) == 4096
     assert error_of(post(served, body + b" ")) == (413, "body_too_large", None)
     chunked = served.http.post("/rewrite", content=iter([body, b" "]))
     assert "content-length" not in chunked.request.headers
     assert error_of(chunked) == (413, "body_too_large", None)
     assert error_of(post(served, {"captions": [None] * 4097})) == (413, "too_many_items", "captions")
-    assert error_of(post(served, {"caption": [0] * 2**20}))[:2] == (413, "too_many_values")
+    assert error_of(post(served, {"caption": [0] * 2**21}))[:2] == (413, "too_many_values")
 
 
 def test_a_client_that_closes_its_connections_still_gets_to_read_a_refusal(served):
-    too_large = request_bytes("/rewrite", {"caption": "x" * (17 << 20)})
+    too_large = request_bytes("/rewrite", {"caption": "x" * (33 << 20)})
     assert asyncio.run(exchange(served, too_large))[0] == 413
 
 

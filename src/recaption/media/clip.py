@@ -29,7 +29,7 @@ class Clip:
 
     def packets(self) -> Iterator[Packet]:
         """From the present position to the end, or to where the file is cut off."""
-        with suppress(av.FFmpegError):
+        with suppress(av.FFmpegError, IndexError):  # PyAV's, at the end, if a stream appeared on the way.
             for packet in self.container.demux(self.stream):
                 if packet.size:  # An empty one would tell the decoder that the stream has ended.
                     yield packet

@@ -3,10 +3,11 @@
 import math
 import struct
 from fractions import Fraction
+from typing import Any
 
 from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.frame import VideoFrame
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
 
 from recaption.media.pictures import as_rgb
@@ -14,6 +15,10 @@ from recaption.media.pictures import as_rgb
 # Vision towers see a frame at 512 pixels a side or less, and sixteen 8K frames would hold 2 GiB.
 MAX_FRAME_PIXELS = 1280 * 720
 _MAX_STRETCH = 8  # A pixel any wider or taller than this is a fault in the metadata.
+_STANDARD_COLOURS: dict[str, Any] = {
+    "dst_color_trc": ColorTrc.BT709,
+    "dst_color_primaries": ColorPrimaries.BT709,
+}
 
 # By whether the display matrix swaps the axes, and whether it then reverses x and y.
 _TURNS = {
@@ -39,7 +44,10 @@ class Renderer:
         size = max(1, round(width * scale)), max(1, round(height * scale))
         clear = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         mode, layout = ("RGBA", "rgba") if clear else ("RGB", "rgb24")
-        plane = self._scaler.reformat(frame, *size, layout, threads=1).planes[0]
+        # Unconverted HDR10 turns red to brown. HLG needs no such table, which takes seconds to build.
+        is_hdr10 = (frame.color_trc, frame.color_primaries) == (ColorTrc.SMPTE2084, ColorPrimaries.BT2020)
+        colours = _STANDARD_COLOURS if is_hdr10 else {}
+        plane = self._scaler.reformat(frame, *size, layout, threads=1, **colours).planes[0]
         image = as_rgb(Image.frombytes(mode, size, memoryview(plane), "raw", mode, plane.line_size))
         turn = _turn(frame)
         return image if turn is None else image.transpose(turn)
@@ -47,7 +55,7 @@ class Renderer:
 
 def _turn(frame: VideoFrame) -> Image.Transpose | None:
     # `frame.rotation` takes a mirror for a half turn, and `frame.side_data` keeps the frame in a cycle.
-    matrix = SideDataContainer(frame).get(Type.DISPLAYMATRIX)
+    matrix = SideDataContainer(frame).get(Type.DISPLAYMATRIX)  # type: ignore[call-arg]
     if matrix is None:
         return None
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))  # (x, y) is shown at (ax + cy, bx + dy).

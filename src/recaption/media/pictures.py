@@ -44,6 +44,8 @@ def open_picture(data: bytes) -> Image.Image:
     with _as_media_error():
         image = Image.open(BytesIO(data), formats=FORMATS)
     check_pixels(*image.size)
+    if image.format == "PNG" and "transparency" in image.info:
+        _scale_colour_key(image, depth=data[24])
     return image
 
 
@@ -76,6 +78,15 @@ def _as_media_error() -> Iterator[None]:
         raise MediaError("broken_media", f"the picture cannot be decoded: {cause}") from error
 
 
+def _scale_colour_key(image: Image.Image, depth: int) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but not the colour that stands for transparent."""
+    key = image.info["transparency"]
+    if image.mode == "RGB" and depth == 16:
+        image.info["transparency"] = tuple(channel >> 8 for channel in key)
+    elif image.mode == "L" and depth in (2, 4) and key < 1 << depth:
+        image.info["transparency"] = key * 255 // ((1 << depth) - 1)
+
+
 def _exif_turn(image: Image.Image) -> Image.Transpose | None:
     """Not `ImageOps.exif_transpose`: it writes the tags back, which fails on many cameras' odd ones."""
     try:
@@ -90,8 +101,9 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     clear = values == image.info["transparency"] if "transparency" in image.info else None
     black, white = (0.0, 65535.0) if image.mode.startswith("I;16") else _guess_range(values)
     np.nan_to_num(values, copy=False, nan=black, neginf=black, posinf=white)
-    values -= black
-    values *= 255 / (white - black)
+    values /= white / 2 - black / 2  # Halved, as the range may be more than a float holds.
+    values -= black / (white / 2 - black / 2)
+    values *= 127.5
     if clear is not None:
         values[clear] = 255
     return Image.fromarray(np.rint(values, out=values).astype(np.uint8))

@@ -15,7 +15,7 @@ from recaption.errors import InputError
 from recaption.media.clip import Clip, Packet, open_clip
 from recaption.media.errors import MediaError
 from recaption.media.frames import Renderer
-from recaption.media.kinds import Video, check_pixels
+from recaption.media.kinds import MAX_PIXELS, Video
 from recaption.media.timeline import Mark, Run, Timeline, evenly_spaced
 
 _SEEK_OVER = 64  # Packets. Fewer are quicker to read past.
@@ -73,10 +73,12 @@ def _decode_runs(clip: Clip, runs: list[Run], seek: bool) -> Iterator[Image]:
 def _wanted_frames(clip: Clip, packets: Iterator[Packet], run: Run) -> Iterator[VideoFrame]:
     decoder, wanted = clip.stream.codec_context, set(run.times)
     # In H.264 nothing depends on a frame marked as no reference. In HEVC a higher layer may.
-    unwanted = "NONREF" if decoder.name == "h264" else "DEFAULT"
+    may_skip = decoder.name == "h264"
     latest = None
     for packet in chain(packets, [None]):
-        decoder.skip_frame = "DEFAULT" if packet is None or packet.pts in wanted else unwanted
+        decoder.skip_frame = (
+            "NONREF" if may_skip and packet is not None and packet.pts not in wanted else "DEFAULT"
+        )
         for frame in decoder.decode(packet):
             if frame.pts is None or (latest is not None and frame.pts <= latest):
                 raise _Astray
@@ -101,9 +103,8 @@ def _decode_all(file: BinaryIO, frames: int, expected: int) -> list[Image]:
             for count, frame in enumerate(_every_frame(clip), 1):
                 if count - 1 in wanted:
                     images.append(renderer.render(frame))
-            if not count:
-                check_pixels(clip.stream.coded_width, clip.stream.coded_height)
-                raise MediaError("no_frames", "the video has no frame that can be decoded")
+        if not count:  # FFmpeg does not always tell the size of a frame that it refuses.
+            raise MediaError("no_frames", f"no frame can be decoded, within {MAX_PIXELS:,} pixels")
         if count == expected:
             break
         expected = count

@@ -12,7 +12,8 @@ from starlette.datastructures import Headers
 from recaption.server.errors import ApiError
 from recaption.server.settings import Settings
 
-PAGE_FILES = {"/": "index.html", "/page.css": "page.css", "/page.js": "page.js", "/icon.svg": "icon.svg"}
+_ASSETS = ("page.css", "page.js", "picture.js", "common.js", "icon.svg")
+PAGE_FILES = {"/": "index.html"} | {f"/{name}": name for name in _ASSETS}
 _OPEN_PATHS = {"/health", *PAGE_FILES}
 
 

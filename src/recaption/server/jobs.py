@@ -5,11 +5,14 @@ import itertools
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from recaption.engine.params import StreamParams
 from recaption.rewrite import Recipe, Result
 from recaption.server.errors import ApiError
+
+if TYPE_CHECKING:
+    from recaption.models.vision.prepared import PreparedMedia
 
 Event = TypeVar("Event")
 
@@ -87,9 +90,15 @@ class RewriteJob(Job[Result]):
 class SampleJob(Job[dict[str, Any]]):
     """`n` samples of each prompt. Its events are the dicts of `engine.streaming.Stream`."""
 
-    def __init__(self, prompts: Sequence[Sequence[int]], n: int, params: StreamParams) -> None:
+    def __init__(
+        self,
+        prompts: Sequence[Sequence[int]],
+        n: int,
+        params: StreamParams,
+        media: Sequence["PreparedMedia"] = (),
+    ) -> None:
         super().__init__(len(prompts) * n)
-        self.prompts, self.n, self.params = prompts, n, params
+        self.prompts, self.n, self.params, self.media = prompts, n, params, list(media)
 
     def weight(self, event: dict[str, Any]) -> int:
         positions = 1 + len(event.get("prompt_logprobs", ()))

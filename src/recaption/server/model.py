@@ -37,7 +37,8 @@ class SharedModel(LocalGenerator):
 
     def sample(self, job: SampleJob, position: int) -> None:
         prompt, key = job.prompts[position // job.n], Item(job, position)
-        self.engine.add_request(key, None, dataclasses.replace(job.params, sample=position % job.n), prompt)
+        params = dataclasses.replace(job.params, sample=position % job.n)
+        self.engine.add_request(key, None, params, prompt, pil_image=job.media)
         self._note_queued(key, job.number)
 
     def step(self) -> list[Output]:

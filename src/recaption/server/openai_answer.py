@@ -33,7 +33,6 @@ class Answer:
         }
 
     def reply(self) -> Reply:
-        self._ticket.take(items=self._job.size)
         timeout = self._service.limits.client_timeout
         return (
             Reply(self._stream(), timeout, EVENTS, _event)

@@ -1,21 +1,32 @@
 """From an OpenAI request to a job: its prompts as tokens, and its sampling."""
 
 from array import array
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from recaption.engine.params import StreamParams
+from recaption.engine.prompt_media import expand
 from recaption.engine.steering import Biases
 from recaption.errors import InputError
 from recaption.server.errors import ApiError, invalid
 from recaption.server.jobs import SampleJob
-from recaption.server.openai_schemas import ChatCompletionRequest, CompletionRequest, SamplingRequest
+from recaption.server.openai_schemas import (
+    MAX_PICTURES,
+    ChatCompletionRequest,
+    CompletionRequest,
+    Part,
+    SamplingRequest,
+)
+from recaption.server.quota import Ticket
 from recaption.server.service import Service
 
 if TYPE_CHECKING:
+    from recaption.models.vision.prepared import PreparedMedia
     from recaption.server.model import SharedModel
 
 DEFAULT_COMPLETION_TOKENS = 16
+_Content: TypeAlias = list["str | PreparedMedia"]
+_Turn: TypeAlias = tuple[str, _Content]
 
 
 def check_model(service: Service, name: str | None) -> None:
@@ -29,7 +40,7 @@ def completion_job(service: Service, body: CompletionRequest) -> SampleJob:
     for index, prompt in enumerate(body.prompt):
         param = f"prompt[{index}]" if len(body.prompt) > 1 else "prompt"
         if isinstance(prompt, str):
-            prompt = _encode(model, param, [("system", prompt)], model.prompts.raw_tokens)
+            prompt = _encode(model, param, [("system", [prompt])], model.prompts.raw_tokens)
         prompts.append(_checked_prompt(model, param, prompt))
     params = _params(
         body,
@@ -41,16 +52,51 @@ def completion_job(service: Service, body: CompletionRequest) -> SampleJob:
     return SampleJob(prompts, body.n or 1, params)
 
 
-def chat_job(service: Service, body: ChatCompletionRequest) -> SampleJob:
+def check_chat(service: Service, body: ChatCompletionRequest) -> dict[str, str]:
+    """All that can be refused before any picture is decoded. Return the pictures' URLs, by `param`."""
     model = _check(service, body, 1)
+    urls: dict[str, str] = {}
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    turns = [(message.role, "\n".join(part.text for part in message.content)) for message in body.messages]
+    for number, message in enumerate(body.messages):
+        for place, part in enumerate(message.content):
+            if not part.image_url:
+                continue
+            param = f"messages[{number}].content[{place}].image_url"
+            if not model.engine.model_config.takes_media:
+                problem = f"{service.settings.model_name} is a text model, and takes no image"
+                raise invalid(param, problem, "unsupported_parameter")
+            if message.role != "user":
+                raise invalid(param, "only a user's message may hold a picture")
+            if len(urls) == MAX_PICTURES:
+                raise ApiError(413, "too_many_items", f"{param}: the limit is {MAX_PICTURES} pictures", param)
+            urls[param] = part.image_url.url
+    return urls
+
+
+async def prepare_pictures(service: Service, urls: dict[str, str], ticket: Ticket) -> list["PreparedMedia"]:
+    """One by one, so that requests take turns, and none decodes more than it may keep."""
+    model, media, tokens = service.dispatcher.ready_model(), [], 0
+    for param, url in urls.items():
+        media.append(picture := await service.pictures.prepare(model, param, url))
+        if (tokens := tokens + len(picture.tokens)) >= model.engine.model_config.max_model_len:
+            raise _too_long(model, param, f"the {tokens:,} tokens of the pictures up to this one")
+        ticket.take(body=picture.nbytes)
+    return media
+
+
+def chat_job(
+    service: Service, body: ChatCompletionRequest, media: Sequence["PreparedMedia"] = ()
+) -> SampleJob:
+    """`body` has passed `check_chat`, and `media` are its pictures."""
+    model, pictures = service.dispatcher.ready_model(), iter(media)
+    turns = [(message.role, _content(message.content, pictures)) for message in body.messages]
     # A template has one place for instructions.
-    instructions = [text for role, text in turns if role in ("system", "developer")]
-    chat = [("system", "\n\n".join(instructions))] if instructions else []
-    chat += [(role, text) for role, text in turns if role in ("user", "assistant")]
-    prompt = _checked_prompt(model, "messages", _encode(model, "messages", chat, model.prompts.tokens))
+    instructions = ["".join(_texts(parts)) for role, parts in turns if role in ("system", "developer")]
+    chat: list[_Turn] = [("system", ["\n\n".join(instructions)])] if instructions else []
+    chat += [(role, parts) for role, parts in turns if role in ("user", "assistant")]
+    tokens = _encode(model, "messages", chat, model.prompts.tokens)
+    prompt = _checked_prompt(model, "messages", tokens, media)
     params = _params(
         body,
         [] if body.ignore_eos or not model.prompts.stop else [model.prompts.stop],
@@ -59,7 +105,22 @@ def chat_job(service: Service, body: ChatCompletionRequest) -> SampleJob:
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         starts_text=True,
     )
-    return SampleJob([prompt], body.n or 1, params)
+    return SampleJob([prompt], body.n or 1, params, media)
+
+
+def _content(parts: list[Part], pictures: Iterator["PreparedMedia"]) -> _Content:
+    content: _Content = []
+    for part in parts:
+        if part.image_url:
+            content.append(next(pictures))
+        else:
+            follows_text = content and isinstance(content[-1], str)
+            content.append(f"\n{part.text}" if follows_text else part.text or "")
+    return content
+
+
+def _texts(content: _Content) -> list[str]:
+    return [part for part in content if isinstance(part, str)]
 
 
 def _check(service: Service, body: SamplingRequest, prompts: int) -> "SharedModel":
@@ -74,12 +135,9 @@ def _check(service: Service, body: SamplingRequest, prompts: int) -> "SharedMode
 
 
 def _encode(
-    model: "SharedModel",
-    param: str,
-    turns: list[tuple[str, str]],
-    encode: Callable[[list[tuple[str, str]]], list[int]],
+    model: "SharedModel", param: str, turns: list[_Turn], encode: Callable[[list[_Turn]], list[int]]
 ) -> list[int]:
-    texts = [text for _, text in turns]
+    texts = [text for _, content in turns for text in _texts(content)]
     if model.far_exceeds(texts, model.engine.model_config.max_model_len):
         raise _too_long(model, param, f"{sum(map(len, texts)):,} characters")
     try:
@@ -88,9 +146,16 @@ def _encode(
         raise invalid(param, str(error)) from None
 
 
-def _checked_prompt(model: "SharedModel", param: str, tokens: list[int]) -> Sequence[int]:
+def _checked_prompt(
+    model: "SharedModel", param: str, tokens: list[int], media: Sequence["PreparedMedia"] = ()
+) -> Sequence[int]:
     if not tokens:
         raise invalid(param, "is empty")
+    if sight := model.engine.sight:
+        try:
+            tokens = expand(tokens, media, sight.placeholders)
+        except InputError as error:  # A completion's prompt may spell a placeholder.
+            raise invalid(param, str(error)) from None
     if len(tokens) >= model.engine.model_config.max_model_len:
         raise _too_long(model, param, f"{len(tokens):,} tokens")
     _check_tokens(model, param, tokens)

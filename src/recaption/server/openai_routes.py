@@ -5,11 +5,12 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
+from recaption.server.jobs import SampleJob
 from recaption.server.openai_answer import EVENTS, Answer
 from recaption.server.openai_choices import ChatChoices, CompletionChoices
-from recaption.server.openai_jobs import chat_job, check_model, completion_job
+from recaption.server.openai_jobs import chat_job, check_chat, check_model, completion_job, prepare_pictures
 from recaption.server.openai_schemas import ChatCompletionRequest, CompletionRequest
-from recaption.server.reply import json_response
+from recaption.server.reply import json_response, while_connected
 from recaption.server.schemas import Usage, describe_post, errors
 from recaption.server.service import Service
 
@@ -32,6 +33,7 @@ class ModelCard(BaseModel):
     precision: str
     kernels: str
     max_model_len: int
+    takes_images: bool
 
 
 class ModelList(BaseModel):
@@ -70,27 +72,33 @@ def openai_routes(service: Service) -> APIRouter:
     async def complete(request: Request) -> Response:
         """Continue one or more prompts, with no chat template."""
 
-        def prepare(body: CompletionRequest) -> Answer:
+        def prepare(body: CompletionRequest) -> tuple[Answer, int]:
             token_bytes = service.dispatcher.ready_model().engine.token_bytes
             choices = CompletionChoices(completion_job(service, body), token_bytes, body)
-            return Answer(service, body, choices, request.state.ticket)
+            return Answer(service, body, choices, request.state.ticket), choices.job.size
 
-        return (await service.read(request, CompletionRequest, prepare)).reply()
+        answer, items = await service.read(request, CompletionRequest, prepare)
+        request.state.ticket.take(items=items)
+        return answer.reply()
 
     @router.post(
         "/v1/chat/completions",
         **describe_post(ChatCompletionRequest, _CHAT_EXAMPLES, CompletionAnswer, EVENTS, 404),
     )
     async def chat(request: Request) -> Response:
-        """Answer a chat, through the model's own template."""
+        """Answer a chat, through the model's own template. A vision model also takes pictures."""
+        ticket = request.state.ticket
 
-        def prepare(body: ChatCompletionRequest) -> Answer:
-            token_bytes = service.dispatcher.ready_model().engine.token_bytes
-            return Answer(
-                service, body, ChatChoices(chat_job(service, body), token_bytes), request.state.ticket
-            )
+        def prepare(body: ChatCompletionRequest) -> tuple[ChatCompletionRequest, SampleJob | dict[str, str]]:
+            return body, check_chat(service, body) or chat_job(service, body)
 
-        return (await service.read(request, ChatCompletionRequest, prepare)).reply()
+        body, job = await service.read(request, ChatCompletionRequest, prepare)
+        ticket.take(items=body.n or 1)
+        if not isinstance(job, SampleJob):
+            media = await while_connected(prepare_pictures(service, job, ticket), request.receive)
+            job = await service.off_loop(request.state.is_large, lambda: chat_job(service, body, media))
+        choices = ChatChoices(job, service.dispatcher.ready_model().engine.token_bytes)
+        return Answer(service, body, choices, ticket).reply()
 
     return router
 
@@ -105,4 +113,5 @@ def _card(service: Service) -> dict[str, Any]:
         "precision": config.precision,
         "kernels": config.kernels,
         "max_model_len": config.max_model_len,
+        "takes_images": config.takes_media,
     }

@@ -1,6 +1,7 @@
 """The requests of the OpenAI routes. An unknown field is ignored, unless it would change the result."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
@@ -8,7 +9,8 @@ from recaption.rewrite.text import has_lone_surrogate
 from recaption.server.errors import invalid
 from recaption.server.schemas import Strict
 
-MAX_LOGPROBS, MAX_BIASES, MAX_MESSAGES = 20, 1024, 4096
+MAX_LOGPROBS, MAX_BIASES, MAX_MESSAGES, MAX_PICTURES = 20, 1024, 4096, 64
+_DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _OFF: tuple[object, ...] = (False, "", [], {})
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     # OpenAI's, each with the values besides null that ask for nothing.
@@ -120,17 +122,46 @@ class CompletionRequest(SamplingRequest):
     echo: bool | None = None
 
 
-class TextPart(Strict):
-    type: Literal["text"]
-    text: Annotated[str, AfterValidator(_valid_text)]
+def _data_url(url: str) -> str:
+    if not _DATA_URL.match(url):
+        raise ValueError(
+            "must be like data:image/jpeg;base64,... as this server fetches no URL and opens no path"
+        )
+    return url
 
 
-_Parts = Annotated[list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+class ImageUrl(Strict):
+    url: Annotated[str, AfterValidator(_data_url)] = Field(description="A `data:` URL in base64.")
+
+
+class Part(Strict):
+    """One model for both kinds, since a union's tags would get into the `param` of errors."""
+
+    type: Literal["text", "image_url"]
+    text: Annotated[str, AfterValidator(_valid_text)] | None = None
+    image_url: Annotated[
+        ImageUrl | None,
+        BeforeValidator(
+            lambda url: {"url": url} if isinstance(url, str) else url,
+            json_schema_input_type=ImageUrl | str | None,
+        ),
+    ] = None
+
+    @model_validator(mode="after")
+    def _has_its_field(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"needs the field {self.type}")
+        if self.text and self.image_url:
+            raise ValueError("a text and a picture must be separate parts")
+        return self
+
+
+_Parts = Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 def _parts(content: object) -> object:
     if not isinstance(content, str | list):
-        raise ValueError("must be a text, or a list of text parts")
+        raise ValueError("must be a text, or a list of parts")
     return [{"type": "text", "text": _valid_text(content)}] if isinstance(content, str) else content
 
 
@@ -145,7 +176,7 @@ class ChatMessage(Strict):
     function_call: Annotated[None, BeforeValidator(_absent)] = None
     audio: Annotated[None, BeforeValidator(_absent)] = None
     content: Annotated[_Parts, BeforeValidator(_parts, json_schema_input_type=str | _Parts)] = Field(
-        description="Plain text, whatever control tokens it spells."
+        description="Text stays text, whatever control tokens it spells. A user may add pictures."
     )
 
 

@@ -29,6 +29,9 @@ class Ticket:
         if self._own.answer + answer > limits.max_answer_bytes:
             message = f"the answer needs over {limits.max_answer_bytes:,} bytes: stream it, or ask for less"
             raise ApiError(400, "answer_too_large", message, "stream")
+        if self._own.body + body > limits.max_queued_bytes:  # Only resized pictures can add so much.
+            message = f"the body and its resized pictures need over {limits.max_queued_bytes:,} bytes"
+            raise ApiError(413, "body_too_large", message)
         if (
             total.items + items > limits.max_queued_items
             or total.body + body > limits.max_queued_bytes

@@ -1,8 +1,9 @@
 """Sending an answer that takes time to make, to a client that may leave or stop reading."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -13,6 +14,7 @@ from recaption.server.errors import ApiError
 
 _SLICE_BYTES = 64 << 10
 Chunks = AsyncGenerator[bytes, None]
+Value = TypeVar("Value")
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -42,17 +44,7 @@ class Reply(Response):
         self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.create_task(self._send_all(scope, send))
-        leaving = asyncio.create_task(_disconnect(receive))
-        try:
-            await asyncio.wait((sending, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            sending.cancel()
-            await asyncio.wait((sending, leaving))
-        if sending.cancelled():
-            raise ClientDisconnect
-        sending.result()
+        await while_connected(self._send_all(scope, send), receive)
 
     async def _send_all(self, scope: Scope, send: Send) -> None:
         start = {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
@@ -81,6 +73,20 @@ class Reply(Response):
                     await send({"type": "http.response.body", "body": data[start:end], "more_body": more})
             except (TimeoutError, OSError):
                 raise ClientDisconnect from None
+
+
+async def while_connected(work: Coroutine[Any, Any, Value], receive: Receive) -> Value:
+    """Cancel `work` and raise ClientDisconnect if the client leaves first. Its body must have been read."""
+    working, leaving = asyncio.create_task(work), asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        working.cancel()
+        await asyncio.wait((working, leaving))
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -13,6 +13,7 @@ from recaption.server import json_codec
 from recaption.server.dispatcher import Dispatcher
 from recaption.server.errors import ApiError, invalid
 from recaption.server.metrics import Metrics
+from recaption.server.pictures import PictureLane
 from recaption.server.quota import Holdings, Ticket
 from recaption.server.settings import Settings
 
@@ -29,6 +30,7 @@ class Service:
         self.held = Holdings()
         self.metrics = Metrics(self.held)
         self.dispatcher = Dispatcher(self.metrics)
+        self.pictures = PictureLane()
         # Small work never queues behind large work, and one large body at a time is unpacked in memory.
         self._lanes = ThreadPoolExecutor(2, "recaption-small"), ThreadPoolExecutor(1, "recaption-large")
 
@@ -56,6 +58,7 @@ class Service:
             raise ApiError(413, "too_many_items", f"{param}: {count:,} items; the limit is {most:,}", param)
 
     def close(self) -> None:
+        self.pictures.close()
         for lane in self._lanes:
             lane.shutdown(wait=False, cancel_futures=True)
 

@@ -14,7 +14,7 @@ QUEUED_ITEMS_FACTOR, QUEUED_BYTES_FACTOR = 4, 16
 
 @dataclass(frozen=True)
 class Limits:
-    max_body_bytes: int = 16 << 20
+    max_body_bytes: int = 32 << 20  # In base64, a photo of 24 MiB.
     max_items: int = 4096
     max_queued_bytes: int = QUEUED_BYTES_FACTOR * max_body_bytes
     max_queued_items: int = QUEUED_ITEMS_FACTOR * max_items

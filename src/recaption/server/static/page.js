@@ -1,5 +1,7 @@
 // Text from users and from the model reaches the document only as text nodes.
-const $ = (id) => document.getElementById(id);
+import { $, askForKey, call, describe, lines } from "./common.js";
+import { offerPictures } from "./picture.js";
+
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 const STATES = {
@@ -35,24 +37,6 @@ function element(tag, className, ...children) {
   return made;
 }
 
-async function call(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) askForKey(Boolean(key));
-  const answer = await response.json().catch(() => null);
-  throw new Error(answer?.error?.message ?? `The server answered ${response.status}.`);
-}
-
-function askForKey(wasWrong) {
-  sessionStorage.removeItem("key");
-  document.querySelector("main").hidden = true;
-  $("unlock").hidden = false;
-  $("key-error").textContent = wasWrong ? "That key was refused." : "";
-  $("key").select();
-}
-
 async function refresh() {
   const state = await fetch("health")
     .then(async (response) => (await response.json()).status)
@@ -86,6 +70,7 @@ async function loadModel() {
   $("precision").textContent = model.precision;
   $("kernels").textContent = model.kernels;
   $("engine").hidden = false;
+  $("picture").hidden = !model.takes_images;
 }
 
 const chosenRecipe = () => recipes[$("recipe").selectedIndex];
@@ -122,7 +107,7 @@ function fieldEditor({ name, optional }, siblings) {
 function readItems({ fields }) {
   const texts = fields.map(({ name }) => drafts.get(name) ?? "");
   const columns = texts.map((text) => ($("by-line").checked ? text.split("\n") : [text]));
-  const length = Math.max(...columns.map((lines) => lines.length));
+  const length = Math.max(...columns.map((column) => column.length));
   return Array.from({ length }, (_, row) => fields.map(({ name }, at) => [name, columns[at][row] ?? ""]))
     .filter((pairs) => pairs.some(([, text]) => text.trim()))
     .map(Object.fromEntries);
@@ -158,16 +143,6 @@ function showResult(row, result, output) {
   row.querySelector(".after .text").replaceChildren(...outcome(result, output));
 }
 
-async function* jsonLines(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
-    const lines = (rest + chunk.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) yield JSON.parse(line);
-  }
-}
-
 async function streamResults(recipe, captions, signal) {
   const maxWords = $("max-words").valueAsNumber || null;
   const request = { recipe: recipe.name, captions, checks: $("checks").checked, max_words: maxWords, stream: true };
@@ -181,7 +156,8 @@ async function streamResults(recipe, captions, signal) {
   Object.assign($("progress"), { max: rows.length, value: 0, hidden: false });
   if ($("output").getBoundingClientRect().top > innerHeight / 2) $("output").scrollIntoView();
   try {
-    for await (const line of jsonLines(response)) {
+    for await (const text of lines(response)) {
+      const line = JSON.parse(text);
       if (line.error) throw new Error(line.error.message);
       if (line.usage) return;
       showResult(rows[line.index], line, recipe.output);
@@ -204,25 +180,36 @@ function showSummary(rows, seconds) {
   $("download").hidden = !finished.length;
 }
 
-$("request").addEventListener("submit", async (event) => {
-  event.preventDefault();
+async function rewrite(recipe, captions) {
   if (running) return;
-  const recipe = chosenRecipe();
-  const captions = readItems(recipe);
-  $("error").textContent = captions.length ? "" : "Paste at least one caption.";
-  if (!captions.length) return $("fields").querySelector("textarea").focus();
+  $("error").textContent = "";
   running = new AbortController();
   $("stop").hidden = false;
   try {
     await streamResults(recipe, captions, running.signal);
   } catch (error) {
-    const message = error instanceof TypeError ? "The server cannot be reached." : error.message;
-    if (!running.signal.aborted) $("error").textContent = message;
+    if (!running.signal.aborted) $("error").textContent = describe(error);
   } finally {
     running = null;
     if (document.activeElement === $("stop")) $("submit").focus();
     $("stop").hidden = true;
   }
+}
+
+$("request").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const captions = readItems(chosenRecipe());
+  if (captions.length) return rewrite(chosenRecipe(), captions);
+  $("error").textContent = "Paste at least one caption.";
+  $("fields").querySelector("textarea").focus();
+});
+
+offerPictures((caption) => {
+  if (chosenRecipe().fields.length > 1) {
+    $("recipe").selectedIndex = recipes.findIndex(({ fields }) => fields.length === 1);
+    showRecipe();
+  }
+  rewrite(chosenRecipe(), [{ [chosenRecipe().fields[0].name]: caption }]);
 });
 
 $("request").addEventListener("keydown", (event) => {

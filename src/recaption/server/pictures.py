@@ -1,0 +1,78 @@
+"""A chat's pictures, from `data:` URLs to what the model sees, in threads of their own."""
+
+import asyncio
+import base64
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from recaption.errors import InputError
+from recaption.media.errors import MediaError
+from recaption.media.kinds import MAX_PIXELS
+from recaption.server.errors import invalid
+
+if TYPE_CHECKING:
+    from recaption.models.vision.prepared import PreparedMedia
+    from recaption.server.model import SharedModel
+
+_MAX_THREADS = 8
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class PixelBudget:
+    """However many threads decode, together they hold no more pixels than the largest picture has."""
+
+    def __init__(self, pixels: int) -> None:
+        self._free, self._freed, self._next = pixels, threading.Condition(), threading.Lock()
+
+    @contextmanager
+    def hold(self, pixels: int) -> Iterator[None]:
+        with self._next, self._freed:  # No small picture overtakes a large one that is waiting.
+            self._freed.wait_for(lambda: pixels <= self._free)
+            self._free -= pixels
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._free += pixels
+                self._freed.notify()
+
+
+class PictureLane:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), "recaption-picture")
+        self._budget = PixelBudget(MAX_PIXELS)
+
+    async def prepare(self, model: "SharedModel", param: str, url: str) -> "PreparedMedia":
+        return await asyncio.wrap_future(self._threads.submit(self._prepare, model, param, url))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _prepare(self, model: "SharedModel", param: str, url: str) -> "PreparedMedia":
+        from recaption.media.pictures import open_picture  # A text model's server needs no Pillow.
+
+        try:
+            picture = open_picture(_payload(url))
+            with self._budget.hold(picture.width * picture.height):
+                try:
+                    return model.prepare(picture)
+                finally:
+                    picture.close()  # Frees the pixels while they are still counted.
+        except InputError as error:
+            refusal = invalid(
+                param, str(error), error.reason if isinstance(error, MediaError) else "invalid_value"
+            )
+        raise refusal  # Out here, so that it keeps no traceback with the picture's copies alive.
+
+
+def _payload(url: str) -> bytes:
+    """The stated media type is ignored, as clients often get it wrong. Lines may be wrapped."""
+    try:
+        text = url.partition(",")[2].encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise InputError("what follows the comma is not valid base64") from None
