@@ -171,3 +171,12 @@ def test_with_nothing_to_undo_it_says_so_and_writes_nothing(folder):
     assert "none to undo" in folder.restore().out
     assert "no run has written the field 'typo'" in folder.restore("--output_key", "typo").errors[0]
     assert [path.name for path in folder.path.iterdir()] == ["a.json"]
+
+
+def test_a_shard_list_limits_what_is_restored(folder, tmp_path):
+    for name in ("a.json", "b.json"):
+        folder.write(2, name)
+    folder.rewrite()
+    (tmp_path / "list").write_text("b.json\n")
+    assert folder.restore("--shard_list", tmp_path / "list").code == 0
+    assert (folder.column(), folder.column(name="b.json")) == (folder.expected(), {})

@@ -85,7 +85,7 @@ def restore(
 def _choose_shards(location: Location, history: History | None, written: list[Shard]) -> list[Shard]:
     """A file that the listing leaves out can still have been rewritten, by name or through an index."""
     by_name = {shard.name: shard for shard in written}
-    takes_all = location.is_folder and not (location.info_path or location.format)
+    takes_all = location.is_folder and not (location.info_path or location.shard_list or location.format)
     try:
         listed = find_shards(location, history.field if history else None).shards
     except InputError:
