@@ -7,6 +7,7 @@ import threading
 from contextlib import closing
 
 import pytest
+from PIL import Image
 
 from benchmarks.peers.install import Home
 from recaption import EngineArgs, Rewriter
@@ -14,8 +15,9 @@ from recaption.bench import ab
 from recaption.rewrite import RemoteArgs
 from tests.bench.rig import InProcess, bench
 from tests.bench.rollout_rig import FILES, Rollouts
-from tests.fakes import Folder
+from tests.fakes import Folder, run_command
 from tests.server.rig import PLAIN_RECIPE, Rig
+from tests.tiny_vision import save_tiny_vision
 
 KEY = "sk-0123456789"
 SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -80,6 +82,24 @@ def test_our_server_writes_what_the_local_engine_does(ours, tiny_model, tmp_path
 def test_a_job_on_our_server(ours, tmp_path):
     flags = "--recipe", write_recipe(tmp_path, PLAIN_RECIPE), "--no-checks"
     assert len(check_job(tmp_path, "--openai_urls", ours, "--model", "tiny", *flags)) == 3
+
+
+def caption(folder, url):
+    folder.mkdir()
+    for name in ("red", "blue"):
+        Image.new("RGB", (40, 30), name).save(folder / f"{name}.png")
+    flags = "--model", "tiny", "--api_keys", KEY, "--no-checks", "--max-new-tokens", 6, "--prompt", "What?"
+    return run_command("caption", "--data_path", folder, "--openai_urls", url, *flags)
+
+
+def test_caption_needs_our_server_to_have_a_vision_model(ours, tmp_path):
+    outcome = caption(tmp_path / "blind", ours)
+    assert outcome.code == 2
+    assert "cannot be shown these pictures" in outcome.errors[0]
+    save_tiny_vision(tmp_path / "model", "llava")
+    with closing(Rig(tmp_path / "model", write_recipe(tmp_path, PLAIN_RECIPE), key=KEY)) as rig:
+        outcome = caption(tmp_path / "sighted", f"{rig.run_in_background().url}/v1")
+    assert (outcome.code, "2 done" in outcome.out) == (0, True)
 
 
 @pytest.mark.parametrize("chat", ["true", "false"])

@@ -20,7 +20,7 @@ _TOO_LONG = re.compile(
 )
 _BLIND = re.compile(
     r"not a multimodal model|image input is not supported|at most \d+ image|image_url is only supported"
-    r"|takes no pictures",
+    r"|takes no image",
     re.IGNORECASE,
 )
 
