@@ -5,13 +5,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from recaption.worker.audit_text import Duplicates, Lengths
+from recaption.worker.audit_text import Duplicates, Lengths, caption_of
 
 
 def counted(captions, **options):
     duplicates = Duplicates(**options)
     for caption in captions:
-        duplicates.add(caption)
+        duplicates.add(caption_of(caption))
     return duplicates
 
 
@@ -21,7 +21,7 @@ def test_lengths_agree_with_numpy(seed):
     words, lengths = [rng.randint(1, 60) for _ in range(rng.randint(1, 200))], Lengths()
     assert lengths.summary() is None
     for count in words:
-        lengths.add("word " * count)
+        lengths.add(caption_of("word " * count))
     expected = np.percentile(words, [0, 50, 95, 100], method="inverted_cdf")
     assert list(lengths.summary().values()) == [*expected, pytest.approx(np.mean(words), abs=0.051)]
 
@@ -32,7 +32,7 @@ def test_duplicates_are_exact_up_to_the_capacity():
     duplicates = counted(captions, capacity=100)
     assert (duplicates.exact, duplicates.rows) == (True, 900)
     assert duplicates.most_repeated(3) == Counter(captions).most_common(3)
-    duplicates.add("One more")
+    duplicates.add(caption_of("One more"))
     assert not duplicates.exact
 
 

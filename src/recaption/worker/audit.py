@@ -1,36 +1,21 @@
 """One field over a whole data set: why rows failed, which runs made them, and what the captions are like."""
 
-import logging
-from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from recaption.rewrite.structured import texts_in
-from recaption.shards.errors import ShardError, StaleReadError
 from recaption.shards.history import History, Run
-from recaption.shards.ledger import RowLedger
 from recaption.shards.shard import Shard
-from recaption.shards.snapshot import Snapshot
 from recaption.worker.audit_check import Checker
-from recaption.worker.audit_text import Duplicates, Lengths, Repeated
-from recaption.worker.report import ExitCode, Report, ShardReport
-from recaption.worker.status import FailedRow, count_shard
-
-logger = logging.getLogger("recaption")
+from recaption.worker.audit_pool import read_ahead
+from recaption.worker.audit_shard import Audited, ShardAudit, ShardAuditor
+from recaption.worker.audit_text import Caption, Duplicates, Lengths, Repeated
+from recaption.worker.report import ExitCode, Report
+from recaption.worker.status import FailedRow
 
 _INHERITED_RUN = 0
 _MOST_REPEATED = 10
-
-
-@dataclass
-class ShardAudit:
-    reasons: Counter[str] = field(default_factory=Counter)
-    rejected: Counter[str] = field(default_factory=Counter)
-    """Done rows that fail the checks, by reason."""
-    by_run: Counter[int] = field(default_factory=Counter)
-    """Rows that hold a caption, by the run that made it."""
 
 
 class RunShare(NamedTuple):
@@ -74,70 +59,40 @@ class Auditor:
     def __init__(
         self, history: History, checker: Checker | None, on_failure: Callable[[FailedRow], None] | None
     ) -> None:
-        self._history, self._goal, self._checker, self._on_failure = (
-            history,
-            history.goal,
-            checker,
-            on_failure,
-        )
-        self._extra = tuple(checker.sources.values()) if checker else ()
+        self._history, self._checker, self._may_spread = history, checker, not (checker or on_failure)
+        self._auditor = ShardAuditor(history.goal, self._add, checker, on_failure)
         self._lengths, self._duplicates = Lengths(), Duplicates()
         self._shards: dict[str, ShardAudit] = {}
-        self.rows_read = 0
+
+    @property
+    def rows_read(self) -> int:
+        return self._auditor.rows_read
 
     def run(self, shards: Iterable[Shard]) -> tuple[Report, FieldAudit]:
-        return Report([self._read(shard) for shard in shards]), self._summary()
+        report = Report()
+        with closing(self._read(shards)) as results:
+            for counted, audit in results:
+                report.shards.append(counted)
+                if audit:
+                    self._shards[counted.name] = audit
+        return report, self._summary()
 
-    def _read(self, shard: Shard) -> ShardReport:
-        audit, broken = ShardAudit(), False
-        try:
-            if not (snapshot := self._open_if_sound(shard)):
-                # It may prove broken only at its end, and what the sketches have seen cannot be taken back.
-                counted = count_shard(shard, self._goal)
-                if counted.error:
-                    return counted
-                broken = counted.broken
-                snapshot = Snapshot(shard, self._goal, extra=self._extra, from_backup=broken)
-            with snapshot:
-                for row in snapshot.rows():
-                    self._add(row, shard, audit)
-        except StaleReadError:
-            logger.warning("%s was rewritten as we read it: it is counted, but not audited", shard.name)
-            return count_shard(shard, self._goal)
-        except ShardError as error:
-            return ShardReport(shard.name, error=str(error))
-        self._shards[shard.name] = audit
-        return ShardReport(shard.name, snapshot.tally, broken=broken)
-
-    def _open_if_sound(self, shard: Shard) -> Snapshot | None:
-        with suppress(ShardError), ExitStack() as guard:
-            snapshot = guard.enter_context(Snapshot(shard, self._goal, extra=self._extra))
-            if snapshot.is_as_committed():
-                guard.pop_all()
-                return snapshot
-        return None
-
-    def _add(self, row: RowLedger, shard: Shard, audit: ShardAudit) -> None:
-        self.rows_read += 1
-        if row.fresh and not row.fresh.reason:  # Also a caption that --overwrite has yet to redo.
-            audit.by_run[row.fresh.run] += 1
-        if (record := row.record) is None:
+    def _read(self, shards: Iterable[Shard]) -> Generator[Audited, None, None]:
+        if not self._may_spread:
+            yield from map(self._auditor.read, shards)
             return
-        if record.reason:
-            audit.reasons[record.reason] += 1
-            self._tell(FailedRow(shard.name, row.key, record))
-            return
-        text = _text_of(row.output)
-        self._lengths.add(text)
-        self._duplicates.add(text)
-        if self._checker and (failure := self._checker.check(row)):
-            audit.rejected[failure.reason] += 1
-            why = record._replace(reason=failure.reason, detail=failure.detail, last_text=text)
-            self._tell(FailedRow(shard.name, row.key, why, is_stored=True))
+        for shard, found in read_ahead(iter(shards), self._history.goal, lambda: self.rows_read):
+            if found is None:
+                yield self._auditor.read(shard)
+                continue
+            self._auditor.rows_read += found.audited.report.tally.rows
+            for caption in found.captions:
+                self._add(caption)
+            yield found.audited
 
-    def _tell(self, row: FailedRow) -> None:
-        if self._on_failure:
-            self._on_failure(row)
+    def _add(self, caption: Caption) -> None:
+        self._lengths.add(caption)
+        self._duplicates.add(caption)
 
     def _summary(self) -> FieldAudit:
         total, duplicates = ShardAudit(), self._duplicates
@@ -164,11 +119,3 @@ class Auditor:
         return (
             run.settings.differences(present, run.model_name) if present and present != run.settings else ""
         )
-
-
-def _text_of(output: object) -> str:
-    if isinstance(output, str):
-        return output.strip()
-    with suppress(ValueError):  # It is nested too deeply to be a caption.
-        return "\n".join(texts_in(output))
-    return ""

@@ -12,14 +12,23 @@ EXACT_CAPTIONS = 250_000
 SHOWN_CHARACTERS = 120
 
 
+Caption = tuple[int, int, str]
+"""All that is counted of one: its words, its hash, and as much of it as is shown."""
+
+
+def caption_of(text: str) -> Caption:
+    key = int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
+    return count_words(text), key, text[:SHOWN_CHARACTERS] + "..." * (len(text) > SHOWN_CHARACTERS)
+
+
 class Lengths:
     """Exact, since there are few different lengths."""
 
     def __init__(self) -> None:
         self._captions = Counter[int]()
 
-    def add(self, text: str) -> None:
-        self._captions[count_words(text)] += 1
+    def add(self, caption: Caption) -> None:
+        self._captions[caption[0]] += 1
 
     def summary(self) -> dict[str, float] | None:
         if not (total := self._captions.total()):
@@ -68,15 +77,13 @@ class Duplicates:
     _sample: dict[int, int] = field(default_factory=dict)
     _halvings: int = 0
 
-    def add(self, text: str) -> None:
+    def add(self, caption: Caption) -> None:
         self._rows += 1
-        key = int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
+        _, key, shown = caption
         if key in self._ranks:
             self._ranks[key] += 1
             if key not in self._repeats:
-                self._repeats[key] = _Repeats(
-                    text[:SHOWN_CHARACTERS] + "..." * (len(text) > SHOWN_CHARACTERS)
-                )
+                self._repeats[key] = _Repeats(shown)
             self._repeats[key].count += 1
         else:
             if len(self._ranks) >= self.capacity:

@@ -1,0 +1,106 @@
+"""One shard's part in an audit."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from recaption.rewrite.structured import texts_in
+from recaption.shards.errors import ShardError, StaleReadError
+from recaption.shards.ledger import RowLedger
+from recaption.shards.records import Goal
+from recaption.shards.shard import Shard
+from recaption.shards.snapshot import Snapshot
+from recaption.worker.audit_check import Checker
+from recaption.worker.audit_text import Caption, caption_of
+from recaption.worker.report import ShardReport
+from recaption.worker.status import FailedRow, count_shard
+
+logger = logging.getLogger("recaption")
+
+
+@dataclass
+class ShardAudit:
+    reasons: Counter[str] = field(default_factory=Counter)
+    rejected: Counter[str] = field(default_factory=Counter)
+    """Done rows that fail the checks, by reason."""
+    by_run: Counter[int] = field(default_factory=Counter)
+    """Rows that hold a caption, by the run that made it."""
+
+
+class Audited(NamedTuple):
+    report: ShardReport
+    audit: ShardAudit | None = None
+
+
+class ShardAuditor:
+    def __init__(
+        self,
+        goal: Goal,
+        on_caption: Callable[[Caption], None],
+        checker: Checker | None = None,
+        on_failure: Callable[[FailedRow], None] | None = None,
+    ) -> None:
+        self._goal, self._checker = goal, checker
+        self._on_caption, self._on_failure = on_caption, on_failure
+        self._extra = tuple(checker.sources.values()) if checker else ()
+        self.rows_read = 0
+
+    def read(self, shard: Shard) -> Audited:
+        audit, broken = ShardAudit(), False
+        try:
+            if not (snapshot := self._open_if_sound(shard)):
+                # It may prove broken only at its end, and what the sketches have seen cannot be taken back.
+                counted = count_shard(shard, self._goal)
+                if counted.error:
+                    return Audited(counted)
+                broken = counted.broken
+                snapshot = Snapshot(shard, self._goal, extra=self._extra, from_backup=broken)
+            with snapshot:
+                for row in snapshot.rows():
+                    self._add(row, shard, audit)
+        except StaleReadError:
+            logger.warning("%s was rewritten as we read it: it is counted, but not audited", shard.name)
+            return Audited(count_shard(shard, self._goal))
+        except ShardError as error:
+            return Audited(ShardReport(shard.name, error=str(error)))
+        return Audited(ShardReport(shard.name, snapshot.tally, broken=broken), audit)
+
+    def _open_if_sound(self, shard: Shard) -> Snapshot | None:
+        with suppress(ShardError), ExitStack() as guard:
+            snapshot = guard.enter_context(Snapshot(shard, self._goal, extra=self._extra))
+            if snapshot.is_as_committed():
+                guard.pop_all()
+                return snapshot
+        return None
+
+    def _add(self, row: RowLedger, shard: Shard, audit: ShardAudit) -> None:
+        self.rows_read += 1
+        if row.fresh and not row.fresh.reason:  # Also a caption that --overwrite has yet to redo.
+            audit.by_run[row.fresh.run] += 1
+        if (record := row.record) is None:
+            return
+        if record.reason:
+            audit.reasons[record.reason] += 1
+            self._tell(FailedRow(shard.name, row.key, record))
+            return
+        text = _text_of(row.output)
+        self._on_caption(caption_of(text))
+        if self._checker and (failure := self._checker.check(row)):
+            audit.rejected[failure.reason] += 1
+            why = record._replace(reason=failure.reason, detail=failure.detail, last_text=text)
+            self._tell(FailedRow(shard.name, row.key, why, is_stored=True))
+
+    def _tell(self, row: FailedRow) -> None:
+        if self._on_failure:
+            self._on_failure(row)
+
+
+def _text_of(output: object) -> str:
+    if isinstance(output, str):
+        return output.strip()
+    with suppress(ValueError):  # It is nested too deeply to be a caption.
+        return "\n".join(texts_in(output))
+    return ""

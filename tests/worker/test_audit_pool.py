@@ -1,0 +1,52 @@
+from concurrent.futures import BrokenExecutor
+
+import pytest
+
+from recaption.shards.records import Goal
+from recaption.shards.shard import Shard
+from recaption.worker import audit_pool
+from recaption.worker.audit_shard import ShardAuditor
+from tests.fakes import SOURCE
+
+
+@pytest.fixture
+def alone(folder):
+    for number in range(12):
+        folder.write(
+            {"0": "A dog", "1": f"Cat {number % 5}", "2": "MUTE" * (number % 2)}, f"{number:02}.json"
+        )
+    folder.rewrite()
+    folder.write(2, "pending.json")
+    (folder.path / "broken.json").write_text("{")
+    return folder.status("--json")
+
+
+@pytest.fixture
+def read_here(alone, monkeypatch):
+    names, read = [], ShardAuditor.read
+    monkeypatch.setattr(
+        ShardAuditor, "read", lambda self, shard: names.append(shard.name) or read(self, shard)
+    )
+    monkeypatch.setattr(audit_pool, "ALONE_SECONDS", 0)
+    monkeypatch.setattr(audit_pool, "_BATCH_SHARDS", 2)
+    monkeypatch.setattr(audit_pool, "_processes", lambda: 2)
+    return names
+
+
+def test_several_processes_report_what_one_does(folder, alone, read_here):
+    spread = folder.status("--json")
+    assert (spread.code, spread.out, read_here) == (alone.code, alone.out, ["00.json"])
+
+
+def test_so_does_one_whose_helpers_have_died(folder, alone, read_here, monkeypatch):
+    def die(*_):
+        raise BrokenExecutor
+
+    monkeypatch.setattr(audit_pool.ProcessPoolExecutor, "submit", die)
+    assert (folder.status("--json").out, len(read_here)) == (alone.out, 14)
+
+
+def test_a_batch_brings_back_whole_shards_within_its_limit(folder, monkeypatch):
+    monkeypatch.setattr(audit_pool, "MOST_CAPTIONS", 7)
+    shards = [Shard(folder.write(3, name)) for name in ("a.json", "b.json", "c.json")]
+    assert [len(found.captions) for found in audit_pool._read(shards, Goal(SOURCE))] == [3, 3]
