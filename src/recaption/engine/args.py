@@ -8,7 +8,7 @@ from recaption.errors import InputError
 from recaption.quant.precision import PRECISIONS, Precision
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 KERNEL_CHOICES = ("auto", "avx512_vnni", "avx_vnni", "avx2", "portable", "triton", "reference")
 _LOAD_FORMATS = ("auto", "pt", "safetensors", "npcache", "dummy")
 _TILINGS = ("auto", "on", "off")
