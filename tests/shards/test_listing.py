@@ -124,7 +124,7 @@ def test_no_shards_is_an_error(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_shard_list_gives_the_shards_and_their_order(tmp_path, encoding):
     touch(tmp_path, "a é.json", "b.json", "added later.json")
-    (tmp_path / "_list").write_bytes("/old/place/b.tar\r\n\r\ngone.json\r\na é.json".encode(encoding))
+    (tmp_path / "_list").write_bytes("/old/place/b.tar\r\n\r\ngone.json \r\na é.json".encode(encoding))
     index = info(tmp_path, [{"url": "b.tar", "nsamples": 3}])
     data = find_shards(tmp_path, index, shard_list=tmp_path / "_list")
     found = [(shard.name, shard.expected_rows) for shard in data.shards]

@@ -39,8 +39,8 @@ def is_wids_index(path: Path) -> bool:
 
 def read_shard_list(path: Path) -> list[str]:
     """The names in a text file, one a line. A line may be a path, or name a tar in place of its JSON."""
-    lines = _read_text(path).split("\n")
-    names = [PurePosixPath(line).name if "/" in line else line for line in lines if line.strip()]
+    lines = map(str.rstrip, _read_text(path).split("\n"))
+    names = [PurePosixPath(line).name if "/" in line else line for line in lines if line]
     if not names or not all(name.strip(".") and "\0" not in name for name in names):
         raise InputError(f"{path} is not a list of shards: it needs a file's name on each line")
     return _once_each(path, [json_name(name) or name for name in names])
