@@ -9,6 +9,7 @@ from recaption.worker.stop import Stop
 logger = logging.getLogger("recaption")
 
 MAX_WAIT_SECONDS = 600.0  # With nothing to do but wait for other processes.
+_QUIET_SECONDS = 5.0
 
 
 class Waiting:
@@ -16,9 +17,10 @@ class Waiting:
         self._field, self._stop = field, stop
         self.held: dict[Part, str] = {}  # And by whom.
         self._waited = 0.0  # Seconds, since the last progress.
+        self._has_told = False
 
     def note_progress(self) -> None:
-        self._waited = 0.0
+        self._waited, self._has_told = 0.0, False
 
     def next_turn(self) -> list[Part]:
         """Pause, and give the held parts back for another try. Give none if the wait is over."""
@@ -27,7 +29,10 @@ class Waiting:
             for part, why in held.items():
                 logger.warning("gave up waiting to write %r in %s: %s", self._field, part.shard.name, why)
             return []
-        if not self._waited:
+        # The pieces of a file all want it for a moment, which is no news.
+        quiet = _QUIET_SECONDS if all(part.is_piece for part in held) else 0
+        if not self._has_told and self._waited >= quiet:
+            self._has_told = True
             part, why = next(iter(held.items()))
             logger.info("waiting for %s, at most %.0f min: %s", part.shard.name, MAX_WAIT_SECONDS / 60, why)
         pause = min(0.2 + self._waited / 10, 5.0)  # Many workers may be asking one file server.

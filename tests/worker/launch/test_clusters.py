@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -114,6 +115,17 @@ def test_a_ray_of_our_own_is_private_stops_on_a_signal_and_leaves_nothing(site, 
 
 
 @pytest.mark.slow
+def test_a_head_that_is_not_there_gets_one_line(site, ray_folder):
+    site.fill(1, 2)
+    with (site.log.parent / "sitecustomize.py").open("a") as file:
+        file.write("from recaption.worker.launch import ray_session; ray_session.HEAD_SECONDS = 0")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        code, _, err = site.run("--ray-address", f"127.0.0.1:{deaf.getsockname()[1]}", **PRIVATE_CLUSTER)
+    assert (code, "no head answers at 127.0.0.1" in err.splitlines()[-1]) == (75, True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["local", "ray"])
 def test_a_key_reaches_the_workers_and_nothing_else(site, ray_folder, executor):
     site.fill(4, 3)
@@ -160,3 +172,21 @@ def test_under_torchrun_a_failed_row_does_not_stop_the_other_ranks(site, own_net
     assert (site.counts(), out.count("Field")) == ((17, 1, 0), 1)
     assert "3 shards, 18 rows: 17 done, 1 failed" in out
     assert "exitcode: 3" in err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["workers", "torchrun"])
+def test_tensor_parallel_engines_keep_to_their_own_process_groups(site, own_network, launcher):
+    from tests.tiny import save_tiny_model
+
+    site.fill(2, 2)
+    site.env["PYTHONPATH"] = ""  # The real engine.
+    save_tiny_model(model := site.path.with_name("tiny"))
+    flags = ["--model", model, "--output_key", "out", "--prompt", "Shorten.", "--no-checks", "-tp", 2]
+    flags += ["--max-new-tokens", 3, "--max-failed", 1, "--device", "cpu"]
+    if launcher == "workers":
+        code, out, err = site.run(*flags, "--workers", 2)
+    else:
+        code, out, err = site.run(*flags, launcher=(*TORCHRUN, "--nproc-per-node=2"))
+    assert (code, "2 shards, 4 rows" in out, "0 pending" in out) == (0, True, True), err
+    assert "error" not in {row["reason"] for row in site.failures().values()}

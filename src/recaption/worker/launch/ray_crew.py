@@ -45,9 +45,7 @@ class RayCrew:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         self._demand = workers, cpus, cards = demand(options, size, nodes)
         needs = f"{cpus} CPU and {cards} GPU"
-        logger.info(
-            "Ray has %d node(s); asking for up to %d worker(s), each with %s", len(nodes), workers, needs
-        )
+        logger.info("Ray's nodes: %d; workers: up to %d, each with %s", len(nodes), workers, needs)
         if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= cards for node in nodes):
             if not self._address:
                 raise InputError(f"a worker needs {needs}, and Ray finds less on this machine")
@@ -114,8 +112,7 @@ class Relay:
 class _Actor:
     def __init__(self, ray: Any, handle: Any, deliver: Deliver) -> None:
         self._ray, self._handle = ray, handle
-        self._listener = threading.Thread(target=self._relay, args=[deliver], daemon=True)
-        self._listener.start()
+        threading.Thread(target=self._relay, args=[deliver], name="recaption-events", daemon=True).start()
 
     def send(self, order: Order) -> None:
         self._handle.tell.remote(order)

@@ -5,6 +5,8 @@ import logging
 import os
 import secrets
 import signal
+import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,12 +21,14 @@ PRIVATE_CLUSTER = {
 }
 """Ray reads these when it is imported."""
 
+HEAD_SECONDS = 30.0  # A script may start the head and us together.
 _ENTRYPOINT = "ray._private.utils.get_entrypoint_name"
 _OBJECT_STORE_BYTES = 128 << 20  # No caption passes through it. By default it takes 30% of the memory.
 
 
 def connect(address: str | None, cpus: int) -> Any:
     """Return the `ray` module. Without an address, start a cluster of this machine alone, with `cpus`."""
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Or a call that comes after our shutdown starts a new Ray.
     if not address:
         os.environ.update(PRIVATE_CLUSTER)
         if "RAY_AUTH_MODE" not in os.environ:  # Or the machine's other users could run code in it.
@@ -36,12 +40,14 @@ def connect(address: str | None, cpus: int) -> Any:
     own = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
     handlers = {number: signal.getsignal(number) for number in SIGNALS}
     try:
+        if address and "://" not in address:
+            _await_head(ray._private.services.canonicalize_bootstrap_address_or_die(address))
         # Ray would store our command line, which may hold API keys.
         with without_dashboard(), mock.patch(_ENTRYPOINT, return_value="recaption"):
             ray.init(address or "local", logging_level=logging.ERROR, **({} if address else own))
     except SystemExit:  # From the SIGTERM handler that Ray has just set.
         raise Stopped from None
-    except ValueError as error:
+    except (ValueError, getattr(ray.exceptions, "AuthenticationError", ValueError)) as error:
         raise InputError(f"Ray refuses {address or 'to start'}: {_first_line(error)}") from error
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
         doing = f"join Ray at {address}" if address else "start Ray"
@@ -59,6 +65,20 @@ def without_dashboard() -> Iterator[None]:
     """
     with mock.patch("ray._private.node.Node.start_api_server"):
         yield
+
+
+def _await_head(address: str) -> None:
+    """Ray itself would try for over ten minutes, deaf to signals."""
+    host, _, port = address.rpartition(":")
+    deadline = time.monotonic() + HEAD_SECONDS
+    while True:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+            return
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise ConnectionError(f"no head answers at {address} ({error.strerror or error})") from error
+        time.sleep(1)
 
 
 def _first_line(error: Exception) -> str:
