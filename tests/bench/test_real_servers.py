@@ -100,6 +100,7 @@ def test_caption_needs_our_server_to_have_a_vision_model(ours, tmp_path):
     with closing(Rig(tmp_path / "model", write_recipe(tmp_path, PLAIN_RECIPE), key=KEY)) as rig:
         outcome = caption(tmp_path / "sighted", f"{rig.run_in_background().url}/v1")
     assert (outcome.code, "2 done" in outcome.out) == (0, True)
+    assert "is ignored" not in outcome.err
 
 
 @pytest.mark.parametrize("chat", ["true", "false"])

@@ -7,6 +7,7 @@ import random
 import socket
 import threading
 import time
+from collections import Counter
 from contextlib import aclosing, suppress
 
 import pytest
@@ -165,22 +166,23 @@ def test_an_upload_that_nobody_takes_times_out():
         asyncio.run(upload(deaf.getsockname()[1]))
 
 
-def test_a_request_that_crashes_the_server_fails_none_of_its_neighbours(serve):
-    """The others wait in the server for as long as a crash can still take them along."""
-    crashes, changed = [], threading.Condition()
+def test_requests_that_went_down_together_are_then_tried_one_at_a_time(serve):
+    """Or the one that crashes the server would take the others along every time."""
+    tries, company = Counter(), []
 
     def script(seen):
-        with changed:
-            if "Boat 3 " in seen.text:
-                changed.wait(0.05)
-                crashes.append(seen)
-                changed.notify_all()
-                return DROP
-            return DROP if not seen.is_probe and len(crashes) < 2 and changed.wait(30) else None
+        tries[seen.text] += 1
+        if seen.is_probe or tries[seen.text] <= 2:
+            return None if seen.is_probe else DROP
+        company.append(seen)
+        time.sleep(0.02)
+        crowds.append(len(company))
+        company.remove(seen)
+        return DROP if "Boat 3 " in seen.text else None
 
-    assert texts(rewriter_on(serve(script)), CAPTIONS[:6]) == {key: EXPECTED[key] for key in range(6)} | {
-        3: "error"
-    }
+    crowds, expected = [], {key: EXPECTED[key] for key in range(6)} | {3: "error"}
+    assert texts(rewriter_on(serve(script)), CAPTIONS[:6]) == expected
+    assert crowds == [1] * 7
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -14,6 +14,7 @@ from recaption.rewrite.remote_args import NO_KEY, REQUESTS_A_SERVER, RemoteArgs
 API_KEYS_VARIABLE = "RECAPTION_API_KEYS"
 LIMITS = ("max_concurrency", "request_timeout", "server_wait")
 _NOT_THE_ENGINES = ("model", "seed", "ifb_mode", "omit_prompt", "local_rank")
+_CAPTIONS_OWN = {"tiling": "off"}  # Defaults that `caption` changes.
 
 
 def add_flags(parser: flags.Parser) -> None:
@@ -42,7 +43,8 @@ def remote_args(args: argparse.Namespace) -> RemoteArgs | None:
     unheard = [
         f"--{each.name.replace('_', '-')}"
         for each in fields(EngineArgs)
-        if each.name not in _NOT_THE_ENGINES and getattr(args, each.name, each.default) != each.default
+        if each.name not in _NOT_THE_ENGINES
+        and getattr(args, each.name, each.default) not in (each.default, _CAPTIONS_OWN.get(each.name))
     ]
     if unheard:
         logger.warning("remote servers keep their own settings, so this is ignored: %s", ", ".join(unheard))
