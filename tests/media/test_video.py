@@ -38,9 +38,10 @@ KINDS = {
     "wmv": ("asf", "wmv2", {"g": 12}),
     "gif": ("gif", "gif", {"pix_fmt": "rgb8", "rate": 25}),
     "H.264 avi": ("avi", "libx264", X264),
+    "intra refresh": ("mp4", "libx264", {"x264-params": "intra-refresh=1:keyint=20"}),
     "raw H.264": ("h264", "libx264", X264),
 }
-WITHOUT_DISPLAY_TIMES = {"H.264 avi", "raw H.264"}
+DECODED_IN_FULL = {"H.264 avi", "intra refresh", "raw H.264"}
 
 
 def make(kind, frames):
@@ -73,7 +74,7 @@ def no_full_decode(monkeypatch):
 def test_frames_are_those_of_a_full_decode_with_or_without_seeking(kind, monkeypatch, no_full_decode):
     every = decode_all(data := make(kind, 100))
     assert numbers(every) == list(range(100))
-    if kind not in WITHOUT_DISPLAY_TIMES:
+    if kind not in DECODED_IN_FULL:
         no_full_decode()
     for seek_over in (0, 1000):
         monkeypatch.setattr(video, "_SEEK_OVER", seek_over)
@@ -128,11 +129,12 @@ def test_a_header_that_lies_about_the_length_changes_nothing():
     assert numbers(read(avi, 4)) == numbers(read(mkv, 4)) == [0, 13, 26, 39]
 
 
-def test_frames_that_an_edit_list_cuts_are_left_out(no_full_decode):
-    data = encode(40, times=range(-9, 31), **X264)
+@pytest.mark.parametrize("cut", [9, 27])
+def test_frames_that_an_edit_list_cuts_are_left_out(cut, no_full_decode):
+    data = encode(cut + 31, times=range(-cut, 31), **X264)
     no_full_decode()
-    assert numbers(decode_all(data))[0] == 9
-    assert numbers(read(data, 4)) == [9, 19, 29, 39]
+    assert numbers(decode_all(data))[0] == cut
+    assert numbers(read(data, 4)) == [cut, cut + 10, cut + 20, cut + 30]
 
 
 def test_recordings_that_begin_late_or_are_joined():

@@ -16,7 +16,9 @@ from recaption.media.kinds import MAX_PIXELS, check_pixels
 Packet: TypeAlias = "av.Packet[VideoStream]"
 
 # Containers that hold their own data. Playlists, concat scripts and picture sequences are not among them.
-_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,rm,gif,apng,ivf,yuv4mpegpipe,h264,hevc,mpegvideo"
+_FORMATS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,rm,gif,apng,ivf,yuv4mpegpipe,h264,hevc,m4v,mpegvideo"
+)
 _CONFINED = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 _LIMITED = {"max_pixels": str(MAX_PIXELS)}
 _STILLS = Disposition.attached_pic | Disposition.timed_thumbnails

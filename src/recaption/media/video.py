@@ -65,27 +65,29 @@ def _decode_runs(clip: Clip, runs: list[Run], seek: bool) -> Iterator[Image]:
         key = next((p for p in packets if p.is_keyframe and Mark.of(p) == run.mark), None)
         if key is None:
             raise _Astray
-        group = chain([key], islice(packets, run.last - run.first))
-        yield from map(renderer.render, _wanted_frames(clip, group, run))
+        yield from map(renderer.render, _wanted_frames(clip, run, key, packets))
         position = run.last + 1
 
 
-def _wanted_frames(clip: Clip, packets: Iterator[Packet], run: Run) -> Iterator[VideoFrame]:
+def _wanted_frames(clip: Clip, run: Run, key: Packet, later: Iterator[Packet]) -> Iterator[VideoFrame]:
     decoder, wanted = clip.stream.codec_context, set(run.times)
     # In H.264 nothing depends on a frame marked as no reference. In HEVC a higher layer may.
     may_skip = decoder.name == "h264"
-    latest = None
-    for packet in chain(packets, [None]):
+    # Containers also call it a keyframe where an intra refresh begins, and some call every frame one.
+    latest, is_whole = None, run.first == 0 or key.is_discard
+    for packet in chain([key], islice(later, run.last - run.first), [None]):
         decoder.skip_frame = (
             "NONREF" if may_skip and packet is not None and packet.pts not in wanted else "DEFAULT"
         )
         for frame in decoder.decode(packet):
             if frame.pts is None or (latest is not None and frame.pts <= latest):
                 raise _Astray
-            if frame.pts == run.mark.pts and not frame.key_frame and frame.pict_type != PictureType.I:
-                raise _Astray
+            if frame.pts == run.mark.pts:
+                is_whole |= frame.pict_type not in (PictureType.P, PictureType.B)
             latest = frame.pts
             if latest in wanted:
+                if not is_whole:
+                    raise _Astray
                 wanted.remove(latest)
                 yield frame
     decoder.flush_buffers()

@@ -1,7 +1,7 @@
 // Captions a dropped, pasted or chosen picture. What the model writes reaches the document only as text.
 import { $, call, describe, lines } from "./common.js";
 
-const MAX_TOKENS = 256;
+const SAMPLING = { temperature: 0, max_tokens: 256, stop: "\n\n" }; // As `recaption caption` has it.
 let picture = null; // As a data: URL.
 let running = null;
 
@@ -29,7 +29,7 @@ async function streamCaption(url, signal) {
     { type: "image_url", image_url: { url } },
     { type: "text", text: $("question").value },
   ];
-  const request = { messages: [{ role: "user", content }], temperature: 0, max_tokens: MAX_TOKENS, stream: true };
+  const request = { messages: [{ role: "user", content }], ...SAMPLING, stream: true };
   const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal });
   let text = "";
   for await (const line of lines(response)) {
