@@ -141,6 +141,9 @@ class TestBadInput:
         ("flags", "message"),
         [
             (["--wat"], "unrecognized arguments: --wat"),
+            (["--api-key", "SECRET"], "unrecognized arguments: --api-key (see"),
+            (["--api-key=SECRET"], "unrecognized arguments: --api-key (see"),
+            (["--keep-going", "SECRET"], "unrecognized arguments: a word that follows no flag (see"),
             (["--model", "/no/model"], "/no/model does not exist"),
             (["--precision", "w3"], "w3"),
             (["--gpu_id", -1], "at least 0"),

@@ -242,6 +242,15 @@ def test_a_server_need_not_list_its_models_but_must_have_the_route(serve):
         Rewriter(RemoteArgs(MODEL, server.url.replace("http", "https"))).load()
 
 
+def test_a_gateway_that_says_400_of_a_key_stops_the_job_unlike_one_that_wants_more_tokens(serve):
+    gateway = serve(lambda seen: error(400, "API key not valid"))
+    fussy = serve(lambda seen: error(400, "max_tokens must be at least 16") if seen.is_probe else None)
+    gateway.listing = fussy.listing = error(400)
+    with pytest.raises(InputError, match=r"check the URL.*answered 400: API key not valid"):
+        rewriter_on(gateway).load()
+    assert texts(rewriter_on(fussy), CAPTIONS[:1]) == {0: EXPECTED[0]}
+
+
 def test_a_key_goes_to_its_own_url_and_nothing_goes_elsewhere(serve, monkeypatch):
     servers, elsewhere = [serve(key="one"), serve()], serve()
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):

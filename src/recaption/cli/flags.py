@@ -21,6 +21,16 @@ class Parser(argparse.ArgumentParser):
         # Without abbreviations, a new flag never breaks an old command line.
         super().__init__(allow_abbrev=False, formatter_class=_OneSpelling, **options)
 
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Of an unknown flag it names only the flag, whose value may be a key."""
+        parsed, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            shown = (
+                unknown[0].partition("=")[0] if unknown[0].startswith("-") else "a word that follows no flag"
+            )
+            self.error(f"unrecognized arguments: {shown}")
+        return parsed
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from recaption.rewrite import template
 from recaption.rewrite.checks import Failure
@@ -39,8 +40,9 @@ class Showing(Recipe):
     @classmethod
     def of(cls, recipe: Recipe, media: object, fingerprint: str, identity: str) -> "Showing":
         """Rows with one `identity` share an answer."""
-        parts = {each.name: getattr(recipe, each.name) for each in fields(Recipe)}
-        return cls(**parts | {"digest": f"{recipe.digest} {identity}"}, media=media, fingerprint=fingerprint)
+        parts: dict[str, Any] = {each.name: getattr(recipe, each.name) for each in fields(Recipe)}
+        parts["digest"] += f" {identity}"
+        return cls(**parts, media=media, fingerprint=fingerprint)
 
     def request(self, values: Mapping[str, str], attempt: int) -> ChatRequest:
         request = super().request(values, attempt)

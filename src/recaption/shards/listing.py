@@ -229,7 +229,12 @@ def _data_set(
         if shard_format == "tar" and tar is None:  # It fails as a shard, and keeps its number.
             tar = (inventory.folder / name).with_suffix(".tar")
         shard = Shard(
-            inventory.folder / name, layout, rows, tar, written_in, media=media and media.range_of(name)
+            inventory.folder / name,
+            layout,
+            rows,
+            tar,
+            written_in,
+            media=media.range_of(name) if media else None,
         )
         if location.save_dir:
             link = tar and location.save_dir / tar.name

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import random
+import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from recaption.errors import InputError
 from recaption.rewrite.remote import wire
@@ -16,6 +16,7 @@ from recaption.shards.listing import first_of
 logger = logging.getLogger("recaption")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0
+_ABOUT_LENGTH = re.compile(r"max\w*_tokens")
 _WINDOW_GROWTH = 0.1  # For each answer, so by a tenth in a round trip.
 
 
@@ -115,21 +116,20 @@ class Server:
 
     async def _probe(self, route: str | None) -> None:
         """A list of models says nothing of the engine behind it, so after a setback, ask for a token too."""
-        if await self._find_model() and not route:
+        if (is_listed := await self._find_model()) and not route:
             return
         route = route or wire.CHAT
         prompt = {"messages": [{"role": "user", "content": "Hi"}]} if route == wire.CHAT else {"prompt": "Hi"}
+        advice = "check the URL, --model and --api_keys, since"
         try:
-            with suppress(Refusal):
-                wire.read_answer(
-                    await self.client.post(route, {"model": self._model, "max_tokens": 1, **prompt})
-                )
+            wire.read_answer(await self.client.post(route, {"model": self._model, "max_tokens": 1, **prompt}))
+        except Refusal as refusal:  # Gateways say 400 of a wrong key or model. Some only want more tokens.
+            if not (is_listed or self._has_answered or _ABOUT_LENGTH.search(str(refusal))):
+                raise InputError(f"{advice} {refusal}") from None
         except Misdirected as setback:
             if self._has_answered:
                 raise
-            raise InputError(
-                f"check the URL, --model and --api_keys, since {self.url}{route} {setback}"
-            ) from None
+            raise InputError(f"{advice} {self.url}{route} {setback}") from None
         self._has_answered = True
 
     async def _find_model(self) -> bool:
