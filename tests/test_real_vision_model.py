@@ -8,6 +8,7 @@ from recaption.conv_templates.prompts import ChatPrompts
 from recaption.media.pictures import decode_picture
 from recaption.media.video import read_video
 from recaption.models.files import locate
+from recaption.models.tokenizer import load_tokenizer
 from tests.engines import drain, make_engine
 
 pytestmark = pytest.mark.real_model
@@ -56,6 +57,11 @@ def test_float32_gives_the_greedy_tokens_of_transformers(real_vision_model):
     assert_gives_their_tokens(
         real_vision_model, [picture], 16, "off", do_image_splitting=False, do_resize=False
     )
+
+
+def test_a_placeholder_that_the_model_lacks_stays_in_a_user_s_text(real_vision_model):
+    prompts = ChatPrompts(real_vision_model, load_tokenizer(locate(real_vision_model, weights=False)))
+    assert "User: A <video>\nor <image> tag?<end" in prompts.text([("user", "A <video>\nor <image> tag?")])
 
 
 @pytest.mark.slow

@@ -203,3 +203,18 @@ def test_what_is_no_data_set_is_refused(gallery):
     assert "is no tar, picture or video" in gallery.caption("--data_path", gallery.path / "a.txt").errors[0]
     assert "No such file" in gallery.caption("--data_path", gallery.path / "b").errors[0]
     assert "one of --data_path and --video-dir" in run_command("caption").errors[0]
+
+
+def test_a_link_that_loops_fails_alone(gallery):
+    gallery.put({"a.png": 1, "sub/b.png": 2})
+    for name in ("loop.jpg", "loop", "sub/loop"):
+        (gallery.path / name).symlink_to(gallery.path / name)
+    assert gallery.caption().code == 3
+    assert (len(gallery.captions()), gallery.reasons()) == (2, {"loop.jpg": "unreadable_media"})
+
+
+def test_a_picture_that_was_tried_alone_is_no_shard_of_the_second_stage(gallery):
+    gallery.put({"a.png": 1, "b.png": 2})
+    assert gallery.caption("--data_path", gallery.path / "a.png", "--output_key", "trial").code == 0
+    assert gallery.caption().code == 0
+    assert gallery.rewrite("--caption_key", SEEN, "--no-checks").code == 0

@@ -139,6 +139,20 @@ def test_rewrite_and_export_take_the_captions_as_they_are(gallery, tmp_path):
     assert exported == [described(1), described(2)]
 
 
+def test_a_new_picture_never_goes_out_with_the_old_one_s_final_caption(gallery, tmp_path):
+    def both_stages():
+        return gallery.caption().code, gallery.rewrite("--caption_key", SEEN, "--no-checks").code
+
+    export = ("export", "--data_path", gallery.path, "--output_key", FIELD, "--save_dir", tmp_path / "out")
+    make_tar(gallery.path / "a.tar", pictures(1, 2, 3))
+    assert (*both_stages(), run_command(*export).code) == (0, 0, 0)
+    make_tar(gallery.path / "a.tar", [("001.jpg", b"broken"), ("002.jpg", picture(7)), *pictures(3)])
+    refused = run_command(*export)
+    assert (refused.code != 0, "2 pending (first '001')" in str(refused)) == (True, True)
+    assert both_stages() == (3, 3)
+    assert gallery.captions(FIELD) == {"002": rewritten(described(7)), "003": rewritten(described(3))}
+
+
 def test_save_dir_and_one_tar(gallery, tmp_path):
     make_tar(gallery.path / "a.tar", pictures(1))
     make_tar(gallery.path / "b.tar", pictures(2))

@@ -14,7 +14,7 @@ from recaption.errors import InputError
 from recaption.rewrite.generator import ChatRequest, Message
 from recaption.rewrite.local import LocalGenerator
 from tests.engines import KERNEL_SETS, TRITON, drain, greedy, make_engine
-from tests.tiny import BOS, edit_json, edit_tensors, refusal
+from tests.tiny import BOS, SHAPE, edit_json, edit_tensors, refusal
 from tests.tiny_vision import FAMILIES, PICTURE, noise, save_tiny_vision, their_inputs
 
 FLOAT32 = {"precision": "w16a16", "dtype": "float32"}
@@ -165,6 +165,23 @@ def test_beams_and_samples_see_the_picture(saved):
     assert [each["token_ids"] for each in drain(engine)] == [
         answer(engine, PROMPT, FRAMES[0], 5)["token_ids"]
     ] * 2
+
+
+def test_linear_rope_scaling_makes_room_for_more_frames_when_asked(tmp_path):
+    rope = {"rope_type": "linear", "factor": 2.5, "rope_theta": 1e4}
+    text = SHAPE | {
+        "model_type": "llama",
+        "vocab_size": 272,
+        "max_position_embeddings": 16,
+        "rope_parameters": rope,
+    }
+    model = save_tiny_vision(tmp_path, "llava_next_video", text_config=text)
+    engine, inputs = (
+        make_engine(tmp_path, max_model_len=40, **FLOAT32),
+        their_inputs("llava_next_video", "<video>", frames=FRAMES * 2),
+    )
+    assert_matches(model, inputs, answer(engine, "<video>", Video(FRAMES * 2)))
+    assert refusal(tmp_path, "more than the model's 40", max_model_len=41)
 
 
 def test_token_ids_may_come_from_transformers_processor_or_from_qserve(saved):

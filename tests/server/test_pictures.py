@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from recaption import SamplingParams
+from recaption.media.budget import PixelBudget
 from recaption.server.model import SharedModel
-from recaption.server.pictures import PixelBudget
 from tests.engines import drain, make_engine
 from tests.media.files import png, saved
 from tests.server.rig import error_of

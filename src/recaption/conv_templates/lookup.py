@@ -63,10 +63,12 @@ def template_for(model: str, tokenizer: Any) -> Conversation:
     if name := built_in_name(model, Path(tokenizer.name_or_path)):
         return BUILT_IN[name].copy()
 
-    wants_parts = takes_parts(tokenizer)
+    # A placeholder that is no token is a user's text.
+    kinds = [kind for kind in ("image", "video") if f"<{kind}>" in tokenizer.get_added_vocab()]
+    kinds = kinds if takes_parts(tokenizer) else []
 
     def apply(turns: list[dict[str, str]], is_open: bool) -> str:
-        chat = [turn | {"content": _parts(turn["content"])} for turn in turns] if wants_parts else turns
+        chat = [turn | {"content": _parts(turn["content"], kinds)} for turn in turns] if kinds else turns
         try:
             return str(
                 tokenizer.apply_chat_template(
@@ -105,15 +107,15 @@ def takes_parts(tokenizer: Any) -> bool:
     if not tokenizer.chat_template or "<image>" not in tokenizer.get_added_vocab():
         return False
     try:
-        chat = [{"role": "user", "content": _parts("<image>?")}]
+        chat = [{"role": "user", "content": _parts("<image>?", ["image"])}]
         return "<image>" in tokenizer.apply_chat_template(chat, tokenize=False, **_TEMPLATE_VARIABLES)
     except Exception:  # A template is a program, and can raise anything.
         return False
 
 
-def _parts(text: str) -> list[dict[str, str]]:
+def _parts(text: str, kinds: list[str]) -> list[dict[str, str]]:
     """The line break after a placeholder is for the template to write."""
-    pieces = enumerate(re.split(r"<(image|video)>\n?", text))
+    pieces = enumerate(re.split(f"<({'|'.join(kinds)})>\n?", text))
     parts = [{"type": each} if odd % 2 else {"type": "text", "text": each} for odd, each in pieces if each]
     return parts or [{"type": "text", "text": ""}]
 

@@ -61,8 +61,8 @@ class ModelPart:
 def load_part(args: EngineArgs, folders: ModelFolders, backend: Backend, ranks: Ranks) -> ModelPart:
     config, split = DecoderConfig.read(folders.config), ranks.split
     max_model_len = args.max_model_len or config.context_length
-    if max_model_len > config.context_length:
-        raise InputError(f"max_model_len {max_model_len} is more than the model's {config.context_length}")
+    if max_model_len > config.longest_context:
+        raise InputError(f"max_model_len {max_model_len} is more than the model's {config.longest_context}")
     stored = None if args.load_format == "dummy" else recognise(folders.weights)
     precision, group_size = choose_precision(args, stored)
     if stored and config.head_size % HEAD_MULTIPLE:

@@ -105,6 +105,13 @@ class DecoderConfig:
             raise InputError(f"{path}: sliding_window must be at least 1")
 
     @property
+    def longest_context(self) -> int:
+        """What may be asked for. Under linear RoPE scaling, configs often state the length before it."""
+        rope = self.hf_config.rope_parameters
+        factor = rope["factor"] if rope["rope_type"] == "linear" else 1
+        return max(self.context_length, int(self.context_length * factor))
+
+    @property
     def head_norms(self) -> bool:
         """Whether each query and key head is normalized, by `self_attn.q_norm` and `.k_norm`."""
         return bool(self.hf_config.model_type == "qwen3")

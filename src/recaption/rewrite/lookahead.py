@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, suppress
 from typing import BinaryIO, NamedTuple
 
+from recaption.media.budget import PixelBudget
 from recaption.media.errors import MediaError
-from recaption.media.kinds import Media
+from recaption.media.kinds import MAX_PIXELS, Media
 from recaption.shards.media_opener import MediaOpener
 from recaption.shards.media_ref import MediaRef
 
@@ -39,7 +40,7 @@ class Lookahead:
         self._most_threads = max(1, min(cores or _usable_cores(), MOST_THREADS))
         self._waiting: deque[tuple[Hashable, MediaRef]] = deque()
         self._finished: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
-        self._opener = MediaOpener()
+        self._opener, self._pixels = MediaOpener(), PixelBudget(MAX_PIXELS)
         self._turn = threading.Lock()  # A compressed tar is read in order.
         self._counts = threading.RLock()
         self._threads = self._held = 0
@@ -106,21 +107,21 @@ class Lookahead:
             self._finished.put((key, outcome))
 
     def _prepared(self, ref: MediaRef, fetched: AbstractContextManager[BinaryIO]) -> Prepared:
-        # Not needed to skip a finished shard.
-        from recaption.media.pictures import decode_picture
-        from recaption.media.video import read_video
+        from recaption.media.video import read_video  # Not needed to skip a finished shard.
 
-        media: Media
         with fetched as file:
             if ref.kind == "video":
-                media, identity = read_video(file, self._frames), str(ref)
-                frames = len(media.frames)
+                video = read_video(file, self._frames)
+                prepared, identity, frames = self._prepare(video), str(ref), len(video.frames)
             elif ref.size > MAX_PICTURE_BYTES:
                 raise MediaError("too_large", f"the picture is past the limit of {MAX_PICTURE_BYTES:,} bytes")
             else:
                 data = file.read(ref.size)
-                media, identity, frames = decode_picture(data), hashlib.sha256(data).hexdigest(), 1
-        prepared = self._prepare(media)
+                prepared, identity, frames = (
+                    self._pixels.decode(data, self._prepare),
+                    hashlib.sha256(data).hexdigest(),
+                    1,
+                )
         return Prepared(prepared, getattr(prepared, "nbytes", frames * _GUESSED_FRAME_BYTES), identity)
 
 

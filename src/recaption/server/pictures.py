@@ -3,13 +3,11 @@
 import asyncio
 import base64
 import os
-import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from recaption.errors import InputError
+from recaption.media.budget import PixelBudget
 from recaption.media.errors import MediaError
 from recaption.media.kinds import MAX_PIXELS
 from recaption.server.errors import invalid
@@ -20,25 +18,6 @@ if TYPE_CHECKING:
 
 _MAX_THREADS = 8
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-
-
-class PixelBudget:
-    """However many threads decode, together they hold no more pixels than the largest picture has."""
-
-    def __init__(self, pixels: int) -> None:
-        self._free, self._freed, self._next = pixels, threading.Condition(), threading.Lock()
-
-    @contextmanager
-    def hold(self, pixels: int) -> Iterator[None]:
-        with self._next, self._freed:  # No small picture overtakes a large one that is waiting.
-            self._freed.wait_for(lambda: pixels <= self._free)
-            self._free -= pixels
-        try:
-            yield
-        finally:
-            with self._freed:
-                self._free += pixels
-                self._freed.notify()
 
 
 class PictureLane:
@@ -53,15 +32,8 @@ class PictureLane:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _prepare(self, model: "SharedModel", param: str, url: str) -> "PreparedMedia":
-        from recaption.media.pictures import open_picture  # A text model's server needs no Pillow.
-
         try:
-            picture = open_picture(_payload(url))
-            with self._budget.hold(picture.width * picture.height):
-                try:
-                    return model.prepare(picture)
-                finally:
-                    picture.close()  # Frees the pixels while they are still counted.
+            return self._budget.decode(_payload(url), model.prepare)
         except InputError as error:
             refusal = invalid(
                 param, str(error), error.reason if isinstance(error, MediaError) else "invalid_value"

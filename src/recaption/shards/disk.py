@@ -195,3 +195,11 @@ def _sync_folder(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def is_folder(entry: os.DirEntry[str], follow_links: bool = True) -> bool:
+    """A link that loops, or that we may not follow, is a file, which then fails alone."""
+    try:
+        return entry.is_dir(follow_symlinks=follow_links)
+    except OSError:
+        return False

@@ -11,7 +11,7 @@ from recaption.shards import disk
 from recaption.shards.formats.registry import format_name
 from recaption.shards.history import History
 from recaption.shards.layout import FORMATS
-from recaption.shards.media_folder import MediaFolder, is_numbered
+from recaption.shards.media_folder import MediaFolder, is_captions_name, is_numbered
 from recaption.shards.media_index import Chunks, path_in
 from recaption.shards.shard import TEXT_FOLDER, Shard, names_with_state
 from recaption.shards.text_folder import USUAL_ENDING, ending_of, without_notices
@@ -29,7 +29,7 @@ class Inventory:
         self._indexes: dict[str, bool] = {}
         self._media: MediaFolder | None = None
         with os.scandir(folder) as entries:
-            is_folder = {entry.name: not by_name and entry.is_dir() for entry in entries}
+            is_folder = {entry.name: not by_name and disk.is_folder(entry) for entry in entries}
         self.all_names = sorted(is_folder)
         self._files = [name for name in self.all_names if not is_folder[name] and not name.startswith(".")]
 
@@ -100,7 +100,9 @@ class Inventory:
         names = self._by_format.get("json", [])
         if not (any(map(is_numbered, names)) and disk.exists(path_in(self.folder))):
             return names
-        kept = [name for name in names if is_numbered(name) or name in self._worked_on or name in self._tars]
+        # A picture that was tried alone is in the numbered files too.
+        earlier = {name for name in self._worked_on if not is_captions_name(name)}
+        kept = [name for name in names if is_numbered(name) or name in earlier or name in self._tars]
         if others := len(names) - len(kept):
             logger.info("taking the captions of %s, and not its other JSON files (%d)", self.folder, others)
         return kept

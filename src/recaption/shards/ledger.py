@@ -3,6 +3,7 @@
 from typing import Literal
 
 from recaption.shards.errors import ShardError
+from recaption.shards.failed_sources import FailedSources
 from recaption.shards.formats.base import ABSENT, Cell, Output, Row, is_text
 from recaption.shards.layout import Identity
 from recaption.shards.manifest import Line
@@ -138,15 +139,15 @@ class RowLedger:
             self.kept = change.before
         return True
 
-    def settle(self) -> None:
+    def settle(self, failed: FailedSources) -> None:
         """Work out `fresh`, after any change."""
         record = self.kept
-        self.fresh = self._fault or (record if record and self._has_its_source(record) else None)
+        self.fresh = self._fault or (record if record and self._has_its_source(record, failed) else None)
 
     def line(self) -> Line:
         return Line(self.identity.mark, self.identity.anchor, self.output_hash, self.kept)
 
-    def _has_its_source(self, record: Record) -> bool:
+    def _has_its_source(self, record: Record, failed: FailedSources) -> bool:
         paths = self._goal.paths
         if self._goal.in_place and record.original is None:
             return False
@@ -155,7 +156,9 @@ class RowLedger:
         # Dropping a source, to save space perhaps, must not cost the caption that was made from it.
         hashes = record.source.split(",")
         changed = (path for path in paths if self._hash_of(path) not in hashes)
-        return not record.reason and not any(_is_source(self.row.get(path)) for path in changed)
+        return not record.reason and not any(
+            _is_source(self.row.get(path)) or failed.has(path, self.identity.mark) for path in changed
+        )
 
     def _hash_of(self, path: str) -> str:
         if path != self._goal.field:

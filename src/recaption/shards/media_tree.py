@@ -87,7 +87,7 @@ class MediaTree:
                 if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
                     continue
                 is_media = "." in entry.name and kind_of(entry.name)
-                if entry.is_dir(follow_symlinks=not is_media):
+                if disk.is_folder(entry, follow_links=not is_media):
                     names.append(f"{entry.name}/")
                 elif is_media:
                     names.append(entry.name)

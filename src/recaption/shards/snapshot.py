@@ -6,6 +6,7 @@ from pathlib import Path
 
 from recaption.shards import disk, mirror
 from recaption.shards.errors import ShardError
+from recaption.shards.failed_sources import FailedSources
 from recaption.shards.formats.base import Row
 from recaption.shards.history import History
 from recaption.shards.journal import JournalFile, Journals
@@ -38,7 +39,7 @@ class Snapshot(ExitStack):
         super().__init__()
         self.shard, self.goal, self._span, self.files = shard, goal, span, shard.files(goal.field)
         self.whole, self._in_span = Summary(), Summary()
-        self._commits = commits
+        self._commits, self._failed_sources = commits, FailedSources(shard)
         self._rows = self._journalled = 0
         with ExitStack() as guard:
             guard.push(self)
@@ -94,7 +95,7 @@ class Snapshot(ExitStack):
 
     def count(self, ledger: RowLedger) -> bool:
         """Say whether the row is in the span."""
-        ledger.settle()
+        ledger.settle(self._failed_sources)
         self.whole.add(ledger.fresh)
         if inside := self._span.has(ledger.position):
             self._in_span.add(ledger.fresh)

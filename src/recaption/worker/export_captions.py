@@ -80,10 +80,11 @@ def _samples(each: Input, counts: Counter[str]) -> Iterator[tuple[str, str, RowL
             if sample.repeated:
                 yield sample.key, "failed", None
             unmatched[sample.key] = None
+    outdated = each.outdated_keys()
     for row in read_rows(each.shard, each.goal):
         if row.row.in_tar if isinstance(row.row, TarRow) else row.key in unmatched:
             unmatched.pop(row.key, None)
-            yield row.key, row.state, row
+            yield row.key, "pending" if row.key in outdated else row.state, row
         else:
             counts["without_sample"] += 1
     if unmatched:

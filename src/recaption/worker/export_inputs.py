@@ -7,8 +7,9 @@ from pathlib import Path
 from recaption.errors import InputError
 from recaption.shards import disk
 from recaption.shards.errors import ShardError
+from recaption.shards.history import History
 from recaption.shards.listing import DataSet, Location, find_shards
-from recaption.shards.reading import version
+from recaption.shards.reading import read_rows, stored_tally, version
 from recaption.shards.records import Goal
 from recaption.shards.shard import Shard
 
@@ -33,6 +34,16 @@ class Input:
         """What changes with the tar, and what changes with anything that decides its captions."""
         stamp = disk.Stamp.of(self.tar)
         return [stamp.size, stamp.mtime_ns], version(self.shard, self.goal)
+
+    def outdated_keys(self) -> set[str]:
+        """The samples that have changed since an earlier stage made our source from the tar."""
+        keys, place = set[str](), self.shard.origin or self.shard
+        for history in (History(place.path.parent, path) for path in self.goal.paths):
+            if history.field != self.goal.field and (layout := history.layouts.get("tar")):
+                shard, goal = replace(place, layout=layout), history.goal
+                if (tally := stored_tally(shard, goal)) is None or tally.pending:
+                    keys.update(row.key for row in read_rows(shard, goal) if row.kept and not row.fresh)
+        return keys
 
 
 def find_tars(location: Location, field: str) -> DataSet:

@@ -54,7 +54,11 @@ class Pixels:
         if max(picture.size) > longest:
             picture = picture.resize((min(picture.width, longest), min(picture.height, longest)))
         result = self.processor(
-            picture, do_rescale=False, do_normalize=False, input_data_format="channels_first", **options
+            np.array(picture),
+            do_rescale=False,
+            do_normalize=False,
+            input_data_format="channels_last",
+            **options,
         )
         tiles = np.asarray(result["pixel_values"], np.uint8)
         return tiles.reshape(-1, *tiles.shape[-3:]), result
