@@ -1,5 +1,7 @@
 """Errors whose message is written for the user: one line that names the cause."""
 
+import signal
+
 __all__ = ["InputError", "RecaptionError"]
 
 
@@ -17,3 +19,13 @@ class UnavailableError(RecaptionError):
 
 class FaultError(RecaptionError):
     """Something broke through no fault of the user's, and we know what. Commands exit with 1."""
+
+
+class CrashError(FaultError):
+    """A process of ours has crashed, perhaps on its input. A kill is no crash: preemption looks the same."""
+
+
+def is_crash_status(code: int) -> bool:
+    """Of a child process, as `subprocess` gives it."""
+    fatal = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP
+    return code > 0 or -code in fatal

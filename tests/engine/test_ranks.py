@@ -17,7 +17,7 @@ import torch
 from recaption import SamplingParams
 from recaption.engine import leader, model_part
 from recaption.engine.collectives import RankError
-from recaption.errors import InputError
+from recaption.errors import CrashError, InputError
 from tests.engine.test_invariance import requests, run
 from tests.engines import generate, greedy, make_engine
 from tests.quant.formats.packers import save_as
@@ -108,8 +108,9 @@ def test_two_ranks_match_one_until_one_dies(tiny_model):
     (follower,) = followers()
     follower.kill()
     engine.add_request("lost", None, greedy(3), PROMPT)
-    with pytest.raises(RankError, match=r"^rank 1 of 2 was killed \(SIGKILL\)"):
+    with pytest.raises(RankError, match=r"^rank 1 of 2 was killed \(SIGKILL\)") as raised:
         engine.step()
+    assert not isinstance(raised.value, CrashError)
 
 
 def test_too_few_cards_are_refused(monkeypatch):
@@ -128,8 +129,10 @@ def test_three_ranks_of_an_act_order_checkpoint_are_invariant_and_name_the_one_t
     check_invariance(engine)
     last = followers()[1]
     last.suspend()
-    threading.Timer(1, last.send_signal, [signal.SIGKILL]).start()  # The others are then in mid-pass.
-    with pytest.raises(RankError, match=r"^rank 2 of 3 was killed"):
+    last.rlimit(psutil.RLIMIT_CORE, (0, 0))
+    last.send_signal(signal.SIGSEGV)
+    threading.Timer(1, last.resume).start()  # The others are then in mid-pass.
+    with pytest.raises(CrashError, match=r"^rank 2 of 3 died of signal 11"):
         generate(engine, PROMPT, greedy(3))
     until(lambda: not followers())
 

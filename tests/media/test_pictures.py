@@ -164,4 +164,4 @@ def test_without_the_extra_the_package_imports_and_says_what_to_install():
     script = "import sys; sys.modules.update(PIL=None, av=None)\n"
     script += "from recaption.media.kinds import require_vision; require_vision()"
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert errors.endswith("need Pillow and PyAV: pip install 'recaption[vision]'\n")
+    assert errors.endswith("need Pillow and PyAV: pip install pillow av\n")

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from recaption.worker.slurm.script import quote
 from tests.fakes import FIELD, SOURCE, make_model, run_command
 from tests.sighted import FakeSighted, Gallery, described, picture
 from tests.tars import make_tar
+from tests.worker.launch.rig import Site
 
 # Each worker takes its exit codes from $CODES, one for each start. The last is repeated.
 STUB = """
@@ -158,6 +160,30 @@ def test_a_signal_during_the_setup_starts_no_worker(folder, node):
 def test_the_exit_code_covers_all_workers(stubbed, node, codes, code, requeues, starts):
     assert node.run(stubbed.script(), CODES=codes) == code, node.log
     assert (len(node.requeues), len(node.read("starts0"))) == (requeues, starts)
+
+
+def test_restarts_are_counted_from_the_last_progress(stubbed, node):
+    assert node.run(stubbed.script(), CODES="1,1,1,1,1,1,1,0 0", SAY="9 rows/s") == 0, node.log
+
+
+def test_shards_that_crash_or_exhaust_their_worker_hold_up_no_other(node, tmp_path):
+    (root := tmp_path / "site").mkdir()
+    site = Site(root)
+    site.fill(5, 2, {(0, 0): "RAISE", (1, 0): "PREEMPT", (2, 0): "SEGFAULT"})
+    place = ("--data_path", site.path, "--model", site.model, "--device", "cpu", "--gpus_per_job", 1)
+    script = run_command("slurm", *place).out
+    assert node.run(script, PYTHONPATH=site.env["PYTHONPATH"]) == 3, node.log
+    assert (site.unfinished(), site.doubled) == (["0.json", "1.json", "2.json"], [])
+    assert "(the last: killed, as happens when memory runs out)" in node.log
+
+
+@pytest.mark.parametrize(
+    ("options", "missing"),
+    [(("--array=0-1",), 2), (("-a", "0-3:2%1"), 2), (("-a3",), 3), (("--array", "0,1-3%2"), 0), ((), 0)],
+)
+def test_an_array_that_leaves_tasks_out_is_pointed_out(folder, options, missing):
+    said = re.findall(r"leaves out (\d) of the 4", folder.slurm("--num_jobs", 4, "--", *options).err)
+    assert said == ([str(missing)] if missing else [])
 
 
 def test_three_runs_in_a_row_without_a_finished_row_end_it(stubbed, node):

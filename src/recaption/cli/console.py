@@ -1,6 +1,7 @@
 """What commands show: log lines and progress on stderr, and the wording of counts."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -49,6 +50,8 @@ class ProgressDisplay:
         self._start: float | None = None
         self._end: float | None = None
         self._next_line = LOG_EVERY_SECONDS
+        # Slurm's task script reads the log, and must learn of finished rows even if a crash soon follows.
+        self._is_watched, self._has_shown_rows = "SLURM_ARRAY_JOB_ID" in os.environ, False
         self._bar: Progress | None = None
 
     @property
@@ -65,8 +68,8 @@ class ProgressDisplay:
             text += f", {rate(finished / seconds)}, {duration((total - finished) * seconds / finished)} left"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=finished, total=total, description=text)
-        elif seconds >= self._next_line:
-            self._next_line = seconds + LOG_EVERY_SECONDS
+        elif seconds >= self._next_line or (finished and self._is_watched and not self._has_shown_rows):
+            self._next_line, self._has_shown_rows = seconds + LOG_EVERY_SECONDS, finished > 0
             logger.info("%s", text)
 
     def close(self) -> None:

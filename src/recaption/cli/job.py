@@ -101,6 +101,7 @@ def run(args: argparse.Namespace, stop: Stop, prepare: Callable[[argparse.Namesp
                 if not (whole := torchrun.gather(mine.rank, report)):
                     return ExitCode.DONE
             report = whole
+        report = report.without_pieces_of_failed_shards()
         job_text.print_summary(plan, report, progress.seconds)
         job_text.print_advice(plan, report)
     return report.exit_code(args.max_failed)

@@ -64,6 +64,8 @@ def print_summary(plan: Plan, report: Report, seconds: float) -> None:
 
 def print_advice(plan: Plan, report: Report) -> None:
     tally, mode = report.tally, plan.options.mode
+    if report.outage:
+        logger.error("%s", report.outage)
     if tally.failed:
         print("`recaption status --failures` lists the failed rows, and --retry-failed tries them again.")
     retry_only = plan.history.settings not in (None, plan.settings) and not mode.overwrite

@@ -11,6 +11,7 @@ from recaption.worker.feed import OwnParts
 from recaption.worker.job import Job, OnProgress
 from recaption.worker.launch.coordinator import Coordinator
 from recaption.worker.launch.crew import Crew, LocalCrew
+from recaption.worker.launch.environment import shares_a_machine
 from recaption.worker.plan import Plan
 from recaption.worker.recorder import Recorder
 from recaption.worker.stop import Stop
@@ -33,10 +34,15 @@ def check(args: argparse.Namespace) -> None:
         raise InputError(f"--workers {args.workers} is past the limit of {MAX_WORKERS:,}")
     if args.openai_urls or not (_uses_ray(args) or (args.workers or 1) > 1):
         return
+    launcher = "--executor ray" if _uses_ray(args) else "--workers"
     if args.gpu_id is not None or args.device.startswith("cuda:"):
         flag = "--gpu_id" if args.gpu_id is not None else f"--device {args.device}"
-        launcher = "--executor ray" if _uses_ray(args) else "--workers"
         raise InputError(f"{flag} names one card, and {launcher} gives each worker its own: leave one out")
+    if shares_a_machine(os.environ) and not (_uses_ray(args) and _ray_address(args)):
+        raise InputError(
+            f"several ranks share a machine, and with {launcher} each would take all its cards and cores: "
+            "leave that out, or launch one rank a machine"
+        )
 
 
 @contextmanager
@@ -47,7 +53,7 @@ def launched(
     if _uses_ray(args):
         from recaption.worker.launch.ray_crew import RayCrew  # Slow to import.
 
-        crew = RayCrew(plan, args.workers, args.ray_address or os.environ.get("RAY_ADDRESS"))
+        crew = RayCrew(plan, args.workers, _ray_address(args))
     elif (args.workers or 1) > 1:
         crew = LocalCrew(plan.options, args.workers)
     else:
@@ -60,3 +66,7 @@ def launched(
 
 def _uses_ray(args: argparse.Namespace) -> bool:
     return args.executor == "ray" or args.ray_address is not None
+
+
+def _ray_address(args: argparse.Namespace) -> str | None:
+    return args.ray_address or os.environ.get("RAY_ADDRESS")

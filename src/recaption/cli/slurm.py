@@ -10,7 +10,7 @@ from recaption.cli.remote_flags import API_KEYS_VARIABLE
 from recaption.errors import InputError
 from recaption.worker.report import ExitCode
 from recaption.worker.slurm.pins import pin
-from recaption.worker.slurm.script import ArrayJob, check_sbatch_options, script
+from recaption.worker.slurm.script import ArrayJob, check_sbatch_options, script, tasks_left_out
 from recaption.worker.slurm.submit import check_setup, submit
 from recaption.worker.stop import Stop
 
@@ -67,6 +67,9 @@ def _array(name: str, words: list[str], args: argparse.Namespace, sbatch_options
     arguments = [name, *_without(words, fixed), *(f"{flag}={value}" for flag, value in fixed.items())]
     shards, each = plural(len(work.data.shards), "shard"), plural(workers, "worker")
     logger.info("field %r, %s, %s of %s", plan.goal.field, shards, plural(tasks, "task"), each)
+    if left_out := tasks_left_out(sbatch_options, tasks):
+        count = len(left_out)
+        logger.warning("--array leaves out %d of the %d tasks, whose shards will not be done", count, tasks)
     return ArrayJob(
         *(arguments, tasks, workers, cards, cores),
         *(sbatch_options, setup, pins.environment, pins.folder, args.max_requeues),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recaption.errors import FaultError
+from recaption.errors import CrashError, FaultError
 
 # For a rank that is stuck in a pass. One that died is noticed at once, and idle ones wait elsewhere.
 _TIMEOUT = timedelta(minutes=10)
@@ -18,6 +18,10 @@ _TIMEOUT = timedelta(minutes=10)
 
 class RankError(FaultError):
     """The ranks can no longer work together, so their engine is of no more use."""
+
+
+class RankCrashError(RankError, CrashError):
+    """A follower has crashed."""
 
 
 def one_line(error: BaseException) -> str:

@@ -40,7 +40,7 @@ def _serve(channel: Connection) -> None:
     from recaption.engine.ranks import Follower, receive, send
     from recaption.engine.replay import follow
     from recaption.engine.startup import start_backend, start_rank
-    from recaption.errors import InputError
+    from recaption.errors import InputError, RecaptionError
     from recaption.models.split import Split
 
     try:
@@ -54,9 +54,10 @@ def _serve(channel: Connection) -> None:
         part, _, cache = start_rank(args, folders, start_backend(args), ranks)
         follow(part.decoder, cache, channel)
     except InputError as error:
-        report = {"refusal": str(error)}
+        report: dict[str, object] = {"refusal": str(error)}
     except Exception as error:
-        report = {"error": one_line(error), "traceback": traceback.format_exc()}
+        is_crash = not isinstance(error, RecaptionError | OSError)
+        report = {"error": one_line(error), "traceback": traceback.format_exc(), "is_crash": is_crash}
     with contextlib.suppress(OSError):
         send(channel, report)
 

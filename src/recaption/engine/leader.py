@@ -19,10 +19,10 @@ from typing import Any
 import torch
 
 from recaption.engine.args import EngineArgs
-from recaption.engine.collectives import Collectives, RankError, one_line
+from recaption.engine.collectives import Collectives, RankCrashError, RankError, one_line
 from recaption.engine.identity import ModelFolders
 from recaption.engine.ranks import Ranks, receive, send
-from recaption.errors import InputError, RecaptionError
+from recaption.errors import InputError, RecaptionError, is_crash_status
 from recaption.models.split import Split
 
 _log = logging.getLogger("recaption")
@@ -167,15 +167,16 @@ class Leader(Ranks):
             messages = {rank: self._read(each) for rank, each in enumerate(channels, 1) if each in ready}
             # A death is the cause of the errors that come with it.
             for rank, message in sorted(messages.items(), key=lambda pair: "death" not in pair[1]):
+                kind = RankCrashError if message.get("is_crash") else RankError
                 if "value" in message:
                     self._inboxes[rank].put(message["value"])
                 elif "refusal" in message:
                     self._fail(InputError(f"rank {rank}: {message['refusal']}"))
                 elif "error" in message:
                     _log.debug("rank %d: %s", rank, message["traceback"])
-                    self._fail(RankError(f"rank {rank} failed: {message['error']}"))
+                    self._fail(kind(f"rank {rank} failed: {message['error']}"))
                 else:
-                    self._fail(RankError(f"rank {rank} of {self.split.size} {message['death']}"))
+                    self._fail(kind(f"rank {rank} of {self.split.size} {message['death']}"))
         self._reap()
 
     def _read(self, channel: Connection) -> Any:
@@ -187,7 +188,8 @@ class Leader(Ranks):
             return {"death": "hung up"}
         if code == -signal.SIGKILL:
             return {"death": "was killed (SIGKILL), as happens when memory runs out"}
-        return {"death": f"died of signal {-code}" if code < 0 else f"exited with status {code}"}
+        death = f"died of signal {-code}" if code < 0 else f"exited with status {code}"
+        return {"death": death, "is_crash": is_crash_status(code)}
 
     def _fail(self, failure: RecaptionError) -> None:
         """Record the first failure, and only then release whatever waits for a follower."""

@@ -38,7 +38,7 @@ def worker_device(name: str, kernels: str, local_rank: int | None, cards_each: i
     if first + cards_each > count:
         raise InputError(
             f"worker {local_rank} of this machine would take cuda:{first + cards_each - 1}, "
-            f"and it sees {count} cards: lower --gpu_id, or name a card with --device"
+            f"and it sees {count} cards: start fewer workers on it, or give a lower --gpu_id"
         )
     return f"cuda:{first}"
 

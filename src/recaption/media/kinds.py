@@ -38,7 +38,7 @@ Media: TypeAlias = "Image | Video"
 def require_vision() -> None:
     missing = [name for module, name in (("PIL", "Pillow"), ("av", "PyAV")) if not find_spec(module)]
     if missing:
-        raise InputError(f"pictures and videos need {' and '.join(missing)}: pip install 'recaption[vision]'")
+        raise InputError(f"pictures and videos need {' and '.join(missing)}: pip install pillow av")
 
 
 def check_pixels(width: int, height: int) -> None:

@@ -63,6 +63,9 @@ class Span(NamedTuple):
     def has(self, position: int) -> bool:
         return self.start <= position and (self.end is None or position < self.end)
 
+    def overlaps(self, other: "Span") -> bool:
+        return self.has(other.start) or other.has(self.start)
+
     def length(self, rows: int) -> int:
         return len(range(rows)[self.start : self.end])
 

@@ -22,7 +22,7 @@ class Agenda:
         self._plan, self._feed, self._stop = plan, feed, stop
         self._waiting = Waiting(plan.goal.field, stop)
         self._again: deque[Part] = deque()
-        self._suspects: deque[Part] = deque()
+        self._suspects: dict[Part, int] = {}  # And their strikes.
         self._on_trial: Part | None = None
         self._rows_on_trial = 0
         self.counted: dict[Part, ShardReport] = {}
@@ -39,7 +39,9 @@ class Agenda:
         if part := self._again.popleft() if self._again else self._feed.take():
             return part
         if is_idle and self._suspects:
-            self._on_trial, self._rows_on_trial = self._suspects.popleft(), 0
+            # The likeliest cause comes last, so that it holds up no other.
+            self._on_trial, self._rows_on_trial = min(self._suspects, key=self._suspects.__getitem__), 0
+            del self._suspects[self._on_trial]
             logger.info("%s was open in a crash, so it is worked on alone", self._on_trial.shard.name)
         return self._on_trial
 
@@ -47,9 +49,9 @@ class Agenda:
         """A suspect may not until its turn. Raises ShardError for one that is set aside."""
         if part == self._on_trial or not (found := crashes.read(part, self._plan.goal)):
             return True
-        if found.verdict and not self._plan.options.mode.retry_failed:
+        if found.verdict and (found.is_of_this_job or not self._plan.options.mode.retry_failed):
             raise ShardError(found.verdict)
-        self._suspects.append(part)
+        self._suspects[part] = found.strikes
         return False
 
     def note_rows(self, count: int) -> None:

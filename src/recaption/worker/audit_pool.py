@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import suppress
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import NamedTuple
 
 from recaption.shards.records import Goal
@@ -66,7 +66,7 @@ def _in_processes(
         (batch, future), found = waiting.popleft(), []
         with suppress(BrokenExecutor):
             found = future.result() if future else []
-        return zip_longest(batch, found)  # type: ignore[arg-type]  # It has a shard for each find.
+        return zip(batch, found or [None] * len(batch), strict=True)
 
     try:
         pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _follow_parent)

@@ -4,6 +4,7 @@ A crash makes every open shard a suspect. A suspect is then worked on alone, so 
 """
 
 import logging
+import os
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from recaption.errors import RecaptionError
 from recaption.shards import disk, stored
-from recaption.shards.records import Goal, Span
+from recaption.shards.records import WHOLE, Goal, Span
 from recaption.shards.shard import Shard
 from recaption.worker.plan import Part
 from recaption.worker.report import Report
@@ -28,6 +29,12 @@ ROWS_TO_ACQUIT = 1000
 class Crashes(NamedTuple):
     strikes: int  # How often a worker crashed with only this shard open.
     cause: str
+    array_job: str | None  # Slurm's number for the job in which the last one did.
+
+    @property
+    def is_of_this_job(self) -> bool:
+        """Its restarts repeat --retry-failed, which is to give a shard one more try in all."""
+        return self.array_job is not None and self.array_job == _array_job()
 
     @property
     def verdict(self) -> str | None:
@@ -41,13 +48,19 @@ class Crashes(NamedTuple):
 
 
 def read(part: Part, goal: Goal) -> Crashes | None:
-    """None also if the shard or the settings have changed since."""
-    if (data := disk.read(path := _path(part, goal))) is None:
-        return None
-    with stored.decoding(path):
-        content = stored.decode(data, path)
-        is_current = content["about"] == _about(part, goal)
-        return Crashes(int(content["strikes"]), content["cause"]) if is_current else None
+    """The worst that is known of any of these rows, however they were divided then.
+
+    None also if the shard or the settings have changed since.
+    """
+    found = []
+    for path in _notes(part, goal):
+        if (data := disk.read(path)) is None:
+            continue
+        with stored.decoding(path):
+            content = stored.decode(data, path)
+            if content["about"] == _about(part, goal):
+                found.append(Crashes(int(content["strikes"]), content["cause"], content["array_job"]))
+    return max(found, key=lambda each: each.strikes, default=None)
 
 
 def verdict(part: Part, goal: Goal) -> str | None:
@@ -58,14 +71,9 @@ def verdict(part: Part, goal: Goal) -> str | None:
 
 def mark_set_aside(shards: Sequence[Shard], goal: Goal, report: Report) -> None:
     """Give an error to each unfinished shard of which a part is set aside."""
-    ours = re.compile(rf"{stored.field_stem(goal.field)}(?:\.(\d+)-(\d+)?)?\.crashes")
     for index, (shard, counted) in enumerate(zip(shards, report.shards, strict=True)):
-        with suppress(RecaptionError):
-            names = disk.names_in(shard.state) if counted.tally.pending else []
-            for found in filter(None, map(ours.fullmatch, names)):
-                span = Span(int(found[1] or 0), int(found[2]) if found[2] else None)
-                if why := verdict(Part(shard, span), goal):
-                    report.shards[index] = replace(counted, error=why)
+        if counted.tally.pending and (why := verdict(Part(shard, WHOLE), goal)):
+            report.shards[index] = replace(counted, error=why)
 
 
 def blame(parts: Collection[Part], goal: Goal, cause: str) -> None:
@@ -73,19 +81,32 @@ def blame(parts: Collection[Part], goal: Goal, cause: str) -> None:
     for part in parts:
         try:
             strikes = (earlier.strikes if (earlier := read(part, goal)) else 0) + (len(parts) == 1)
-            content = {"about": _about(part, goal), "strikes": strikes, "cause": cause}
-            path = _path(part, goal)
+            content = {"about": _about(part, goal), **Crashes(strikes, cause, _array_job())._asdict()}
+            path = part.shard.files(goal.field).journal(part.span).with_suffix(".crashes")
             disk.replace(path, stored.encode(content), via=path.with_suffix(".crashing"))
         except RecaptionError as error:
             logger.warning("%s: cannot note the crash: %s", part.shard.name, error)
+            continue
+        if len(parts) == 1 and strikes >= MAX_STRIKES:  # Slurm's task script takes this line for progress.
+            logger.warning("%s is now set aside", part.shard.name)
 
 
 def acquit(part: Part, goal: Goal) -> None:
-    disk.remove(_path(part, goal))
+    for path in _notes(part, goal):
+        disk.remove(path)
 
 
-def _path(part: Part, goal: Goal) -> Path:
-    return part.shard.files(goal.field).journal(part.span).with_suffix(".crashes")
+def _notes(part: Part, goal: Goal) -> list[Path]:
+    ours = re.compile(rf"{stored.field_stem(goal.field)}(?:\.(\d+)-(\d+)?)?\.crashes")
+    return [
+        part.shard.state / found[0]
+        for found in filter(None, map(ours.fullmatch, disk.names_in(part.shard.state)))
+        if part.span.overlaps(Span(int(found[1] or 0), int(found[2]) if found[2] else None))
+    ]
+
+
+def _array_job() -> str | None:
+    return os.environ.get("SLURM_ARRAY_JOB_ID")
 
 
 def _about(part: Part, goal: Goal) -> str:

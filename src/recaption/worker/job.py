@@ -69,21 +69,26 @@ class Job:
         self._results = Results(plan)
 
     def run(self) -> Report:
+        outage = None
         try:
             self._work()
         except Stopped:
             logger.info("stopping: saving the finished rows")
             self._save()
-        except (InputError, UnavailableError) as error:  # The model is gone or refuses us.
-            if not isinstance(error, WriteError):
-                self._save()
+        except WriteError:  # Saving would fail too.
+            raise
+        except UnavailableError as error:
+            outage = str(error)
+            self._save()
+        except InputError:  # The model refuses us.
+            self._save()
             raise
         finally:
             with closing(self._worker), ExitStack() as owned:
                 for shard in self._open:
                     owned.enter_context(shard.writer)
                     shard.backlog.close()
-        report = Report.of(self._plan.parts, self._agenda.counted)
+        report = replace(Report.of(self._plan.parts, self._agenda.counted), outage=outage)
         return replace(report, finished=self._finished, escaped=self._escaped, alarm=self._results.alarm)
 
     def _work(self) -> None:

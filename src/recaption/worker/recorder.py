@@ -1,7 +1,7 @@
 """A worker that nobody watches keeps a note of its open shards, so that the next run can learn of a crash.
 
 On a fatal signal, Python's fault handler adds a traceback to the note. A kill adds nothing, and so counts
-against no shard.
+against no shard, unless whoever restarts the worker says that it was no preemption.
 """
 
 import faulthandler
@@ -14,13 +14,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
-from recaption.errors import RecaptionError
+from recaption.errors import CrashError, RecaptionError
 from recaption.shards import stored
 from recaption.worker import crashes
 from recaption.worker.plan import Part, Plan
 
 logger = logging.getLogger("recaption")
 
+_KILLED_VARIABLE = "RECAPTION_WAS_KILLED"  # Slurm's task script sets it.
 _MOST_BYTES = 1 << 20
 _FATAL = re.compile(r"Fatal Python error: (.*)")
 
@@ -83,15 +84,18 @@ class Recorder:
         first, _, rest = note.partition(b"\n")
         if fatal := _FATAL.search(trace := rest.decode(errors="replace")):
             logger.warning("the last run crashed:\n%s", trace.partition("\nExtension modules")[0].strip())
-            with suppress(RecaptionError), stored.decoding(self._path):
-                by_name = {_name(part): part for part in self._plan.parts}
-                names = stored.decode(first, self._path)["open"]
-                crashes.blame([by_name[name] for name in names], self._plan.goal, fatal[1])
+        elif not (first and os.environ.get(_KILLED_VARIABLE)):
+            return
+        cause = fatal[1] if fatal else "killed, as happens when memory runs out"
+        with suppress(RecaptionError), stored.decoding(self._path):
+            by_name = {_name(part): part for part in self._plan.parts}
+            names = stored.decode(first, self._path)["open"]
+            crashes.blame([by_name[name] for name in names], self._plan.goal, cause)
 
 
 def is_crash(error: Exception) -> bool:
-    """Our own errors and those of the file system say what is wrong, and it is not a shard's content."""
-    return not isinstance(error, RecaptionError | OSError)
+    """Our other errors and those of the file system say what is wrong, and it is not a shard's content."""
+    return isinstance(error, CrashError) or not isinstance(error, RecaptionError | OSError)
 
 
 def describe(error: Exception) -> str:

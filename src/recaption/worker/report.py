@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from recaption.shards.records import Tally
@@ -40,6 +40,7 @@ class Report:
     alarm: Alarm | None = None  # If the job gave up.
     finished: int = 0  # Rows that ended in this run.
     workers_crashed: bool = False  # So often that none is left.
+    outage: str | None = None  # What the job needs and cannot reach, if that ended it.
 
     @classmethod
     def of(cls, parts: Collection["Part"], counted: Mapping["Part", ShardReport]) -> "Report":
@@ -54,7 +55,13 @@ class Report:
             self.alarm or other.alarm,
             self.finished + other.finished,
             self.workers_crashed or other.workers_crashed,
+            self.outage or other.outage,
         )
+
+    def without_pieces_of_failed_shards(self) -> "Report":
+        """No merge is to come for those, so their rows may be in journals only."""
+        failed = {shard.name for shard in self.failed_shards}
+        return replace(self, shards=[each for each in self.shards if each.error or each.name not in failed])
 
     @property
     def tally(self) -> Tally:
@@ -69,7 +76,7 @@ class Report:
         """Journalled rows are done, but whoever reads the shards next would miss them."""
         usable = (shard for shard in self.shards if not shard.error)
         unfinished = (shard.tally.pending or shard.tally.journalled or shard.broken for shard in usable)
-        return bool(self.unreached or any(unfinished))
+        return bool(self.unreached or self.outage or any(unfinished))
 
     def exit_code(self, max_failed: float) -> ExitCode:
         if self.alarm:  # Running it again would only fail more rows.

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from recaption.errors import InputError, UnavailableError
+from recaption.errors import CrashError, FaultError, InputError, UnavailableError
 from tests.fakes import FakeGenerator, Folder, understand
 
 ROOT = Path(__file__).parents[3]
@@ -41,6 +41,8 @@ class Engine(FakeGenerator):
         self.note("loads", json.dumps(facts | {"pid": os.getpid()}))
         if (self.log / "broken").exists():
             raise RuntimeError("the card is broken")
+        if (self.log / "faulty").exists():
+            raise FaultError("the self-check failed")
         together = int((self.log / "together").read_text()) if (self.log / "together").exists() else 0
         wait_until(lambda: len(lines(self.log / "loads")) >= together)
 
@@ -63,6 +65,8 @@ class Engine(FakeGenerator):
             raise ZeroDivisionError("a poisoned row")
         elif word == "PREEMPT":
             os.kill(os.getpid(), signal.SIGKILL)
+        elif word == "FOLLOWER":
+            raise CrashError("rank 1 of 2 died of signal 11")
         elif word == "DOWN":
             raise UnavailableError("every server is down")
         elif word == "LOCKED":

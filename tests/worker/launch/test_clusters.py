@@ -15,9 +15,10 @@ import psutil
 import pytest
 
 from recaption import EngineArgs
+from recaption.errors import InputError
 from recaption.rewrite.remote_args import RemoteArgs
 from recaption.worker.launch.ray_crew import demand
-from recaption.worker.launch.ray_session import PRIVATE_CLUSTER
+from recaption.worker.launch.ray_session import PRIVATE_CLUSTER, without_dashboard
 from recaption.worker.options import Options
 from tests.data_sets import visible
 from tests.fake_server import MODEL, FakeServer
@@ -44,6 +45,12 @@ TORCHRUN += ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
 )
 def test_what_is_asked_of_ray(engine, size, nodes, expected):
     assert demand(Options(EngineArgs("m", **engine)), size, nodes) == expected
+
+
+def test_a_ray_that_cannot_be_kept_private_is_refused(monkeypatch):
+    monkeypatch.delattr(pytest.importorskip("ray._private.node").Node, "start_api_server")
+    with pytest.raises(InputError, match="this Ray has no"), without_dashboard():
+        pass
 
 
 def test_remote_servers_take_no_card():

@@ -60,6 +60,22 @@ def test_retry_failed_gives_it_another_try(set_aside):
     assert (set_aside.rewrite("--retry-failed").code, set_aside.stored("*.crashes")) == (0, [])
 
 
+def test_a_retry_that_crashes_again_holds_up_no_other(site):
+    site.fill(2, 2, {(0, 0): "POISON", (1, 0): "POISON"})
+    assert [run(site) for _ in range(6)] == [1, 1, 1, 1, 1, 3]
+    assert (run(site, "--retry-failed"), site.unfinished()) == (1, ["0.json", "1.json"])
+    generator = Poisoned()
+    with pytest.raises(ZeroDivisionError):
+        site.rewrite("--retry-failed", generator=generator)
+    assert "Caption 0 of 1 with POISON" in generator.captions
+
+
+def test_the_restarts_of_an_array_job_retry_it_once(set_aside, monkeypatch):
+    for job in ("41", "42"):
+        monkeypatch.setenv("SLURM_ARRAY_JOB_ID", job)
+        assert [run(set_aside, "--retry-failed") for _ in range(2)] == [1, 3]
+
+
 def test_so_does_mending_it(set_aside):
     set_aside.edit("0", SOURCE, "A harmless caption", "1.json")
     assert (run(set_aside), set_aside.unfinished()) == (0, [])

@@ -75,8 +75,36 @@ def test_a_shard_that_keeps_crashing_is_set_aside_and_its_neighbours_are_not(her
     assert [path.parent.name for path in here.stored("*.crashes")] == ["2.json"]
 
 
+def test_a_file_with_a_piece_set_aside_fails_whole_however_it_is_split_later(here, monkeypatch):
+    monkeypatch.setattr(roster, "MAX_REPLACEMENTS", 1)  # Setting a piece aside is progress.
+    here.fill(1, 4, {(0, 3): "FOLLOWER"})
+    done = here.rewrite(*TWO)
+    assert (done.code, "1 shard failed: 0.json" in done.out, " done" in done.out) == (3, True, False)
+    loads = len(here.loads)
+    assert (here.rewrite().code, here.rewrite("--workers", 3).code, len(here.loads)) == (3, 3, loads)
+    assert (here.rewrite("--retry-failed").code, here.unfinished(), here.stored("*.crashes")) == (0, [], [])
+
+
 @pytest.mark.parametrize(
-    ("cause", "code"), [("broken", 1), pytest.param("PREEMPT", 75, marks=pytest.mark.slow)]
+    "env",
+    [
+        {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2"},
+        {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "0", "SLURM_STEP_NUM_NODES": "2"},
+    ],
+)
+def test_ranks_that_share_a_machine_cannot_each_divide_it(folder, monkeypatch, env):
+    folder.write(1)
+    assert folder.rewrite().code == 0
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    assert "launch one rank a machine" in folder.rewrite(*TWO).errors[0]
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "4")
+    assert folder.rewrite(*TWO).code == 0
+
+
+@pytest.mark.parametrize(
+    ("cause", "code"), [("broken", 1), ("faulty", 1), pytest.param("PREEMPT", 75, marks=pytest.mark.slow)]
 )
 def test_replacement_is_bounded(here, monkeypatch, cause, code):
     monkeypatch.setattr(roster, "MAX_REPLACEMENTS", 1)
@@ -114,7 +142,8 @@ def test_no_worker_outlives_a_killed_coordinator(site):
 )
 def test_an_engine_that_goes_away_or_refuses_ends_the_job_with_rows_saved(site, flags, word, code, line):
     site.fill(2, 8, {(0, 4): word, (1, 4): word})
-    exit_code, _, err = site.run(*flags)
+    exit_code, out, err = site.run(*flags)
+    assert ("16 rows: " in out or "8 rows: 4 done" in out) == (code == 75)
     assert (exit_code, err.count("error: "), line in err, site.stored("*.crashes")) == (code, 1, True, [])
     assert 4 in [len(site.column(name=f"{index}.json")) for index in (0, 1)]
     assert site.counts()[1] == 0

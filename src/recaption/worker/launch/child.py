@@ -135,12 +135,12 @@ def main(descriptor: int, cpus: Sequence[int]) -> ExitCode:
         except Stopped:
             return ExitCode.WORK_REMAINS
         except FaultError as error:
-            last = messages.Gone(f"failed: {error}")
+            last = messages.Gone(str(error), recorder.is_crash(error), has_raised=True)
         except RecaptionError as error:
             last = messages.Refused(error)
         except Exception as error:
             logger.error("%s", traceback.format_exc().rstrip())
-            last = messages.Gone(recorder.describe(error), recorder.is_crash(error))
+            last = messages.Gone(recorder.describe(error), recorder.is_crash(error), has_raised=True)
         link.flush()
         link.send(last)
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)

@@ -41,6 +41,7 @@ class Coordinator:
         self._lines: deque[str] = deque(maxlen=_LINES_REMEMBERED)
         self._alarm: Alarm | None = None
         self._error: RecaptionError | None = None
+        self._outage: str | None = None
         self._last_death: messages.Gone | None = None
 
     def run(self) -> Report:
@@ -49,7 +50,7 @@ class Coordinator:
                 with self._stop.interruptible():
                     self._begin()
                 self._work()
-            is_over = not (self._has_work or self._error or self._alarm or self._stop.requested)
+            is_over = not (self._has_work or self._must_end or self._stop.requested)
             if self._alarm and self._roster.workers:
                 logger.info("a worker is giving up, and so must the others")
             self._end(self._alarm or (Finish.OVER if is_over else Finish.STOP))
@@ -57,18 +58,23 @@ class Coordinator:
             raise self._error
         if is_over:
             finished.update_history(self._plan, self._counted.values())
-        is_broken = self._has_work and self._is_deserted and self._last_death and self._last_death.is_crash
+        is_broken = self._has_work and self._is_deserted and self._last_death and self._last_death.is_fault
         return replace(
             Report.of(self._parts, self._counted),
             finished=self._roster.finished,
             escaped=self._escaped,
             alarm=self._alarm,
             workers_crashed=bool(is_broken),
+            outage=self._outage,
         )
 
     @property
     def _has_work(self) -> bool:
         return bool(self._unseen or self._dealer.queue or self._dealer.held)
+
+    @property
+    def _must_end(self) -> bool:
+        return bool(self._error or self._alarm or self._outage)
 
     @property
     def _is_deserted(self) -> bool:
@@ -89,7 +95,7 @@ class Coordinator:
 
     def _work(self) -> None:
         dealer, roster, staffed = self._dealer, self._roster, time.monotonic()
-        while self._has_work and not (self._is_deserted or self._error or self._alarm):
+        while self._has_work and not (self._is_deserted or self._must_end):
             self._stop.check()
             if is_short := bool(self._unseen) and len(dealer.queue) < 2 * self._size:
                 self._look_ahead()
@@ -152,6 +158,7 @@ class Coordinator:
                 logger.log(level, "worker %d: %s", seat, text)
             case messages.Ended(report):
                 worker.has_ended, self._alarm = True, self._alarm or report.alarm
+                self._outage = self._outage or report.outage
                 self._escaped += report.escaped
             case messages.Refused(error):
                 worker.has_ended, self._error = True, self._error or error
@@ -169,16 +176,16 @@ class Coordinator:
 
     def _bury(self, seat: int, gone: messages.Gone, is_ending: bool) -> None:
         goal, exposed = self._plan.goal, self._roster.workers[seat].exposed
-        self._roster.bury(seat, gone, is_needed=not is_ending)
-        self._last_death = gone
+        self._last_death, has_advanced = gone, False
         if gone.is_crash and not self._stop.requested:
             crashes.blame(exposed, goal, gone.cause)
         for part in self._dealer.unseat(seat):
             if gone.is_crash and part in exposed and (verdict := crashes.verdict(part, goal)):
                 logger.error("%s: %s", part.shard.name, verdict)
-                self._counted[part] = ShardReport(part.shard.name, error=verdict)
+                self._counted[part], has_advanced = ShardReport(part.shard.name, error=verdict), True
             else:
                 self._dealer.queue.append(part)
+        self._roster.bury(seat, gone, is_needed=not is_ending, has_advanced=has_advanced)
 
     def _show_progress(self) -> None:
         ahead, found = len(self._unseen) + len(self._dealer.queue), self._roster.found

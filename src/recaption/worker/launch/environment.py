@@ -27,6 +27,15 @@ def rank_from(environ: Mapping[str, str]) -> Rank | None:
     return None
 
 
+def shares_a_machine(environ: Mapping[str, str]) -> bool:
+    """Whether this process's launcher has put several ranks on one."""
+    if not (rank := rank_from(environ)):
+        return False
+    if rank.launcher == "torchrun":
+        return environ.get("LOCAL_WORLD_SIZE", "1") != "1" or bool(rank.local)
+    return environ.get("SLURM_STEP_NUM_NODES", str(rank.size)) != str(rank.size) or bool(rank.local)
+
+
 def _read(
     launcher: Literal["torchrun", "srun"], environ: Mapping[str, str], rank: str, size: str, local: str
 ) -> Rank | None:

@@ -75,7 +75,13 @@ class Gone(NamedTuple):
     """A worker's last event."""
 
     cause: str
-    is_crash: bool = False
+    is_crash: bool = False  # Its open shards may be the cause.
+    has_raised: bool = False
+
+    @property
+    def is_fault(self) -> bool:
+        """As against a stop or a preemption."""
+        return self.is_crash or self.has_raised
 
 
 Order = Briefing | Dealt | Alarm | Finish

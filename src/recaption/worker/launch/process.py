@@ -11,13 +11,13 @@ from contextlib import suppress
 from multiprocessing.connection import Pipe
 from pathlib import Path
 
+from recaption.errors import is_crash_status
 from recaption.worker.launch.messages import Event, Gone, Order
 from recaption.worker.report import ExitCode
 from recaption.worker.stop import SIGNALS
 
 Deliver = Callable[[Event], None]
 
-_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
 _EXIT_SECONDS = 10.0
 
 
@@ -77,7 +77,7 @@ def cause_of_death(code: int | None, memory_ran_out: bool) -> Gone:
         return Gone(f"exit status {code}", is_crash=True)
     if -code == signal.SIGKILL and memory_ran_out:
         return Gone("killed for lack of memory", is_crash=True)
-    return Gone(f"signal {-code}, {signal.strsignal(-code)}", is_crash=-code in _CRASH_SIGNALS)
+    return Gone(f"signal {-code}, {signal.strsignal(-code)}", is_crash=is_crash_status(code))
 
 
 def _memory_kills() -> int:

@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -22,6 +22,7 @@ PRIVATE_CLUSTER = {
 """Ray reads these when it is imported."""
 
 HEAD_SECONDS = 30.0  # A script may start the head and us together.
+_TESTED_RAY = "2.61"
 _ENTRYPOINT = "ray._private.utils.get_entrypoint_name"
 _OBJECT_STORE_BYTES = 128 << 20  # No caption passes through it. By default it takes 30% of the memory.
 
@@ -36,17 +37,19 @@ def connect(address: str | None, cpus: int) -> Any:
     try:
         ray: Any = importlib.import_module("ray")
     except ImportError as error:
-        raise InputError("--executor ray needs Ray: pip install 'recaption[ray]'") from error
+        raise InputError("--executor ray needs Ray: pip install ray") from error
     own = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
     handlers = {number: signal.getsignal(number) for number in SIGNALS}
     try:
         if address and "://" not in address:
             _await_head(ray._private.services.canonicalize_bootstrap_address_or_die(address))
         # Ray would store our command line, which may hold API keys.
-        with without_dashboard(), mock.patch(_ENTRYPOINT, return_value="recaption"):
+        with without_dashboard(), _replaced(_ENTRYPOINT, "recaption"):
             ray.init(address or "local", logging_level=logging.ERROR, **({} if address else own))
     except SystemExit:  # From the SIGTERM handler that Ray has just set.
         raise Stopped from None
+    except InputError:
+        raise
     except (ValueError, getattr(ray.exceptions, "AuthenticationError", ValueError)) as error:
         raise InputError(f"Ray refuses {address or 'to start'}: {_first_line(error)}") from error
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
@@ -63,7 +66,20 @@ def without_dashboard() -> Iterator[None]:
     """With the dashboard and usage statistics both off, a head node still starts the dashboard's process,
     which asks the metadata addresses of three clouds where it is. Ray has no switch for that.
     """
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with _replaced("ray._private.node.Node.start_api_server", None):
+        yield
+
+
+@contextmanager
+def _replaced(function: str, result: object) -> Iterator[None]:
+    with ExitStack() as patched:
+        try:
+            patched.enter_context(mock.patch(function, return_value=result))
+        except (AttributeError, ImportError) as error:
+            raise InputError(
+                f"this Ray has no {function}, which we replace to keep the job private: "
+                f"install Ray {_TESTED_RAY}, or use --workers, torchrun or Slurm"
+            ) from error
         yield
 
 

@@ -13,7 +13,7 @@ from recaption.worker.plan import Part
 logger = logging.getLogger("recaption")
 
 MAX_REPLACEMENTS = 5
-"""In a row, in one seat, with no row finished in between."""
+"""In a row, in one seat, with no row finished and no shard set aside in between."""
 
 
 @dataclass
@@ -46,14 +46,15 @@ class Roster:
         self.found += progress.found - worker.found
         worker.finished, worker.found = progress
 
-    def bury(self, seat: int, gone: Gone, is_needed: bool) -> None:
+    def bury(self, seat: int, gone: Gone, is_needed: bool, has_advanced: bool) -> None:
         worker = self.workers.pop(seat)
         worker.member.kill()
         self.found -= worker.found - worker.finished  # Its successor will find them again.
         if not is_needed:
             return
-        self._deaths[seat] = 1 if worker.finished else self._deaths[seat] + 1
-        how = f"worker {seat} {'crashed' if gone.is_crash else 'was lost'} ({gone.cause})"
+        self._deaths[seat] = 1 if worker.finished or has_advanced else self._deaths[seat] + 1
+        ended = "crashed" if gone.is_crash else "failed" if gone.is_fault else "was lost"
+        how = f"worker {seat} {ended} ({gone.cause})"
         if self._deaths[seat] > MAX_REPLACEMENTS:
             logger.error("%s, and after %d replacements gets no other", how, MAX_REPLACEMENTS)
         else:

@@ -15,6 +15,7 @@ WARNING_SECONDS = 120  # Before the time limit. A worker needs 7.
 
 _ASKS_FOR_CARDS = re.compile(r"--gres($|=)|--gpus|--tres-per-task|-G")
 _ASKS_FOR_CORES = re.compile(r"--cpus-per-|--exclusive|-c")
+_ARRAY = re.compile(r"(?:--array[= ]|-a ?)([\d,:-]{1,4000})(?:%\d+)?")
 _PLAIN = re.compile(r"[\w%+,./:=@\[\]-]+")
 
 
@@ -40,6 +41,18 @@ def check_sbatch_options(options: Sequence[str]) -> None:
             raise InputError(f"an sbatch option cannot hold a line break or a control character: {word!r}")
         if word.partition("=")[0] == "--wrap":
             raise InputError("sbatch's --wrap would replace the script: give --setup FILE")
+
+
+def tasks_left_out(options: Sequence[str], tasks: int) -> list[int]:
+    """By the user's own --array. One that we cannot read is sbatch's to judge."""
+    given = [found[1] for group in _by_option(options) if (found := _ARRAY.fullmatch(" ".join(group)))]
+    if not given:
+        return []
+    ranges = [
+        range(int(first), int(last or first) + 1, int(step or 1) or 1)
+        for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", given[-1])
+    ]
+    return [task for task in range(tasks) if not any(task in each for each in ranges)]
 
 
 def script(job: ArrayJob) -> str:

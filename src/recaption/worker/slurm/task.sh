@@ -24,43 +24,46 @@ await() {
   while interrupted=''; wait "$1"; status=$?; [[ $interrupted ]]; do :; done
 }
 
-# Outlives its worker, so that the last lines are kept. Only a worker that has finished rows prints a rate.
+# Outlives its worker, so that the last lines are kept. Succeeds if that finished rows or set a shard aside.
 label() {
   trap '' TERM INT USR1
-  local line
+  local line idle=1
   while IFS= read -r line || [[ $line ]]; do
     printf '[%s] %s\n' "$1" "$line"
-    [[ $line != *' rows/s'* ]] || : >"$scratch/progress"
+    [[ $line != *' rows/s'* && $line != *' is now set aside' ]] || idle=0
   done
+  return "$idle"
 }
 
 # Runs in a subshell, and exits as its worker did. One that crashed is started again.
 supervise() {
-  local gpu=$1 restarts=0 labeller outcome
+  local gpu=$1 number=$((SLURM_ARRAY_TASK_ID * workers + $1)) restarts=0 killed='' labeller outcome
   children=()
   catch_signals
   mkfifo "$scratch/$gpu" || exit 1
-  label "$((SLURM_ARRAY_TASK_ID * workers + gpu))" <"$scratch/$gpu" &
-  labeller=$!
-  exec 3>"$scratch/$gpu"
-  while outcome=$WORK_REMAINS; [[ ! $stopping ]]; do
-    "${recaption[@]}" "${arguments[@]}" --job_id "$SLURM_ARRAY_TASK_ID" --gpu_id "$gpu" >&3 2>&3 3>&- &
+  while [[ ! $stopping ]]; do
+    label "$number" <"$scratch/$gpu" &
+    labeller=$!
+    exec 3>"$scratch/$gpu"
+    RECAPTION_WAS_KILLED=$killed "${recaption[@]}" "${arguments[@]}" \
+      --job_id "$SLURM_ARRAY_TASK_ID" --gpu_id "$gpu" >&3 2>&3 3>&- &
     children=("$!")
+    exec 3>&-
     [[ ! $stopping ]] || stop
     await "${children[0]}"
-    children=() outcome=$status
-    case $status in
-      0 | 2 | 3 | "$WORK_REMAINS") break ;;
-      126 | 127) outcome=2; break ;;                   # The command is not there.
-      130 | 138 | 143) outcome=$WORK_REMAINS; break ;; # Stopped before it could catch signals.
+    children=() outcome=$status killed=''
+    await "$labeller"
+    ((status != 0)) || { restarts=0 && : >"$scratch/progress"; }
+    case $outcome in
+      0 | 2 | 3 | "$WORK_REMAINS") exit "$outcome" ;;
+      126 | 127) exit 2 ;;                     # The command is not there.
+      130 | 138 | 143) exit "$WORK_REMAINS" ;; # Stopped before it could catch signals.
+      137) killed=1 ;;                         # Preemption would have signalled us, or killed us too.
     esac
-    outcome=1
-    ((restarts++ < MAX_RESTARTS)) || break
-    echo "ended with $status: starting it again ($restarts of $MAX_RESTARTS)" >&3
+    ((restarts++ < MAX_RESTARTS)) || exit 1
+    echo "[$number] ended with $outcome: starting it again ($restarts of $MAX_RESTARTS)"
   done
-  exec 3>&-
-  await "$labeller"
-  exit "$outcome"
+  exit "$WORK_REMAINS"
 }
 
 # Each worker would take all that the task was granted.
