@@ -1,4 +1,4 @@
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, Future
 
 import pytest
 
@@ -43,6 +43,15 @@ def test_so_does_one_whose_helpers_have_died(folder, alone, read_here, monkeypat
         raise BrokenExecutor
 
     monkeypatch.setattr(audit_pool.ProcessPoolExecutor, "submit", die)
+    assert (folder.status("--json").out, len(read_here)) == (alone.out, 14)
+
+
+def test_shards_that_a_batch_left_out_are_read_here(folder, alone, read_here, monkeypatch):
+    def first_only(self, read, batch, goal):
+        (future := Future()).set_result(read(batch[:1], goal))
+        return future
+
+    monkeypatch.setattr(audit_pool.ProcessPoolExecutor, "submit", first_only)
     assert (folder.status("--json").out, len(read_here)) == (alone.out, 14)
 
 

@@ -1,7 +1,6 @@
 """Media is read, decoded and prepared in threads, ahead of the model, up to a number of bytes."""
 
 import hashlib
-import os
 import queue
 import threading
 from collections import deque
@@ -9,6 +8,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, suppress
 from typing import BinaryIO, NamedTuple
 
+from recaption.kernels.host import usable_cpus
 from recaption.media.budget import PixelBudget
 from recaption.media.errors import MediaError
 from recaption.media.kinds import MAX_PIXELS, Media
@@ -37,7 +37,7 @@ class Lookahead:
 
     def __init__(self, prepare: Callable[[Media], object], frames: int, cores: int | None) -> None:
         self._prepare, self._frames = prepare, frames
-        self._most_threads = max(1, min(cores or _usable_cores(), MOST_THREADS))
+        self._most_threads = max(1, min(cores or usable_cpus(), MOST_THREADS))
         self._waiting: deque[tuple[Hashable, MediaRef]] = deque()
         self._finished: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         self._opener, self._pixels = MediaOpener(), PixelBudget(MAX_PIXELS)
@@ -123,7 +123,3 @@ class Lookahead:
                     1,
                 )
         return Prepared(prepared, getattr(prepared, "nbytes", frames * _GUESSED_FRAME_BYTES), identity)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,5 +1,6 @@
 """A long audit on several cores. Captions are counted in one process and in order, so nothing differs."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from recaption.shards.records import Goal
@@ -21,6 +22,7 @@ ALONE_SECONDS = 2.0  # A shorter audit would not repay starting processes.
 MOST_PROCESSES = 8  # It often runs on a login node.
 MOST_CAPTIONS = 100_000  # That one batch may bring back.
 _BATCH_ROWS, _BATCH_SHARDS = 10_000, 256
+_YOUNG_OBJECTS = 50_000  # Or the garbage collector walks what has been found, over and over.
 
 
 class Found(NamedTuple):
@@ -66,13 +68,15 @@ def _in_processes(
         (batch, future), found = waiting.popleft(), []
         with suppress(BrokenExecutor):
             found = future.result() if future else []
-        return zip(batch, found or [None] * len(batch), strict=True)
+        return zip(batch, chain(found, repeat(None)), strict=False)  # It may bring back only the first few.
 
     try:
-        pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _follow_parent)
+        pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_helper)
     except OSError:  # There is no shared memory for its semaphores.
         return
+    thresholds = gc.get_threshold()
     try:
+        gc.set_threshold(_YOUNG_OBJECTS)
         for batch in batches:
             future = None
             with suppress(BrokenExecutor, OSError):
@@ -83,10 +87,11 @@ def _in_processes(
         while waiting:
             yield from oldest()
     finally:
+        gc.set_threshold(*thresholds)
         pool.shutdown(cancel_futures=True)
 
 
-def _follow_parent() -> None:
+def _start_helper() -> None:
     """Ctrl-C is for the parent to answer, and no process outlives it."""
 
     def wait() -> None:
@@ -95,6 +100,7 @@ def _follow_parent() -> None:
             os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(_YOUNG_OBJECTS)
     threading.Thread(target=wait, daemon=True).start()
 
 

@@ -22,6 +22,8 @@ class Cursor:
 
     def peek(self) -> str:
         """Go to the next character that is not white space. It is empty at the end."""
+        if (character := self._text[self._position : self._position + 1]) not in json_text.WHITESPACE:
+            return character
         while True:
             self._position = json_text.skip_space(self._text, self._position)
             if self._position < len(self._text) or not self._read_more():
