@@ -74,7 +74,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("captions", type=Path, help='JSON Lines with a "caption" field')
-    for flag, default in (("--rows", 192), ("--shards", 12), ("--workers", 2), ("--repeats", 1)):
+    for flag, default in (("--rows", 512), ("--shards", 32), ("--workers", 2), ("--repeats", 2)):
         parser.add_argument(flag, type=int, default=default)
     args, flags = parser.parse_known_args()
     if not (1 <= args.shards <= args.rows and args.repeats >= 1):
