@@ -21,8 +21,9 @@ $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard src/recaption/kernels/csr
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(ARGS)
 
+# Two at a time. OpenMP's threads must then sleep, or they spin on the core that the other process needs.
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-full: $(INSTALLED)
 	$(BIN)/pytest -m 'slow or not slow' $(ARGS)
