@@ -228,8 +228,10 @@ def strike_everywhere(folder, use_os, command, stride, first=0):
             if faulty.fault == "power cut":
                 faulty.lose_unsynced_data(folder.path)
         else:
-            assert failed.code in (2, 3), where
-            assert [line.rpartition(": ")[2] for line in failed.errors] == ["No space left on device"], where
+            # Pictures that are decoded at the same moment share a write, so a run may end before the fault.
+            causes = ["No space left on device"] if faulty.struck else []
+            assert failed.code in ((2, 3) if faulty.struck else (code,)), where
+            assert [line.rpartition(": ")[2] for line in failed.errors] == causes, where
         if (left := files_without_times(folder)) in recovered_from:
             continue
         recovered_from.append(left)
