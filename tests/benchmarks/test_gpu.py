@@ -3,10 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.engines import needs_triton
 
 
 @needs_triton
+@pytest.mark.slow
 def test_the_tiny_mode_runs_every_part(tmp_path):
     script, output = Path(__file__).parents[2] / "benchmarks" / "gpu.py", tmp_path / "gpu.json"
     run = subprocess.run(

@@ -102,6 +102,7 @@ def test_penalties_processors_and_stop_ids_work_as_in_transformers(pair):
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_a_real_model_s_beams_are_those_of_transformers(real_model):
     model = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
     engine = make_engine(real_model, **FLOAT32, max_model_len=64)

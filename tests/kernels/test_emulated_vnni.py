@@ -22,6 +22,7 @@ sys.exit(pytest.main(["-q", "-k", sys.argv[2], "tests/kernels", "tests/models"])
 @pytest.mark.skipif(not MISSING, reason="this CPU runs the real instructions")
 @pytest.mark.skipif("avx2" not in _native.supported(), reason="the emulation needs AVX2")
 @pytest.mark.skipif(not Path("/usr/include/simde").is_dir(), reason="needs SIMDe (libsimde-dev)")
+@pytest.mark.slow
 def test_the_kernel_suite_passes_under_emulation(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     emulate = "--config-settings=cmake.define.RECAPTION_EMULATE_VNNI=ON"
