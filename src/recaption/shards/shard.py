@@ -24,7 +24,7 @@ from recaption.shards.text_folder import TextFolder, caption_files, folder_stamp
 
 TEXT_FOLDER = ".txt"
 """The name of the shard that a folder of caption files is. No file has it."""
-_JOURNAL_ENDING = re.compile(r"(?:\.(\d+)-(\d+)?)?\.journal")
+_SPAN_ENDING = re.compile(r"(?:\.(\d+)-(\d+)?)?\.(journal|crashes)")
 
 
 class Underway(NamedTuple):
@@ -58,11 +58,11 @@ class FieldFiles:
         return self._state / f"{self._stem}{part}.journal"
 
     def underway(self) -> Underway:
-        endings, journals = self._endings(), {}
-        for each in filter(None, map(_JOURNAL_ENDING.fullmatch, endings)):
-            span = Span(int(each[1] or 0), int(each[2]) if each[2] else None)
-            journals[self._state / f"{self._stem}{each[0]}"] = span
-        return Underway(journals, ".next" in endings)
+        endings = self._endings()
+        return Underway(self._by_span(endings, "journal"), ".next" in endings)
+
+    def crash_notes(self) -> dict[Path, Span]:
+        return self._by_span(self._endings(), "crashes")
 
     def journals(self) -> dict[Path, Span]:
         return self.underway().journals
@@ -73,6 +73,13 @@ class FieldFiles:
     def is_half_committed(self) -> bool:
         """Whether a commit got as far as replacing the shard, and no further. See `Commit`."""
         return disk.exists(self.next_manifest) and not disk.exists(self.staged_shard)
+
+    def _by_span(self, endings: list[str], kind: str) -> dict[Path, Span]:
+        return {
+            self._state / f"{self._stem}{each[0]}": Span(int(each[1] or 0), int(each[2]) if each[2] else None)
+            for each in map(_SPAN_ENDING.fullmatch, endings)
+            if each and each[3] == kind
+        }
 
     def _endings(self) -> list[str]:
         stem = self._stem

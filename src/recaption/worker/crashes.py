@@ -5,7 +5,6 @@ A crash makes every open shard a suspect. A suspect is then worked on alone, so 
 
 import logging
 import os
-import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 from recaption.errors import RecaptionError
 from recaption.shards import disk, stored
-from recaption.shards.records import WHOLE, Goal, Span
+from recaption.shards.records import WHOLE, Goal
 from recaption.shards.shard import Shard
 from recaption.worker.plan import Part
 from recaption.worker.report import Report
@@ -97,12 +96,8 @@ def acquit(part: Part, goal: Goal) -> None:
 
 
 def _notes(part: Part, goal: Goal) -> list[Path]:
-    ours = re.compile(rf"{stored.field_stem(goal.field)}(?:\.(\d+)-(\d+)?)?\.crashes")
-    return [
-        part.shard.state / found[0]
-        for found in filter(None, map(ours.fullmatch, disk.names_in(part.shard.state)))
-        if part.span.overlaps(Span(int(found[1] or 0), int(found[2]) if found[2] else None))
-    ]
+    notes = part.shard.files(goal.field).crash_notes()
+    return [path for path, span in notes.items() if part.span.overlaps(span)]
 
 
 def _array_job() -> str | None:
